@@ -1,0 +1,46 @@
+"""The budgets of a child. They are set before confinement, after which nothing can change them."""
+
+import math
+import mmap
+import resource
+import signal
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+_RESERVE_BYTES = 8 * 2**20
+
+
+def address_space() -> int | None:
+    """This process's size, which the memory budget comes on top of. Only Linux enforces that budget."""
+    if sys.platform != "linux":
+        return None
+    with open("/proc/self/statm", "rb") as statm:
+        return int(statm.read().split()[0]) * mmap.PAGESIZE
+
+
+def limit_memory(baseline: int | None, budget_mb: int) -> mmap.mmap:
+    """Returns a reserve, to be closed when there is a failure to report."""
+    reserve = mmap.mmap(-1, _RESERVE_BYTES)
+    if baseline is not None:
+        _lower(resource.RLIMIT_AS, baseline + _RESERVE_BYTES + budget_mb * 2**20)
+    return reserve
+
+
+def limit_cpu(budget_ms: float, on_spent: Callable[[FrameType | None], None]) -> None:
+    """Three timers. The first lets Python say where it was; the others end C code that ignores signals."""
+    seconds = min(budget_ms / 1000, 1e8)
+    signal.signal(signal.SIGPROF, lambda _, frame: on_spent(frame))
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds + 0.05)
+    _lower(resource.RLIMIT_CPU, math.ceil(seconds) + 1, slack=1)
+
+
+def forbid_core_dumps() -> None:
+    _lower(resource.RLIMIT_CORE, 0)
+
+
+def _lower(which: int, limit: int, slack: int = 0) -> None:
+    ceiling = resource.getrlimit(which)[1]
+    ceiling = sys.maxsize if ceiling == resource.RLIM_INFINITY else ceiling
+    resource.setrlimit(which, (min(limit, ceiling), min(limit + slack, ceiling)))

@@ -1,0 +1,77 @@
+"""Real asyncio on a loop that needs no descriptor of its own, and that scripts can run from inside."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NoReturn
+
+_tasks: Any = asyncio.tasks
+
+
+class ProgramLoop(asyncio.BaseEventLoop):
+    """Where another loop asks a selector, this one exchanges frames with the host."""
+
+    exchange: ClassVar[Callable[[float | None], None]]
+    _ready: Any
+    _thread_id: int | None
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._selector = self
+
+    def select(self, timeout: float | None) -> None:
+        ProgramLoop.exchange(timeout)
+
+    def _process_events(self, events: object) -> None:
+        pass
+
+    def _write_to_self(self) -> None:
+        pass
+
+    def run_in_executor(self, *args: Any) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError("a program has no threads; call the function directly, or gather tool calls")
+
+    def run_until_complete(self, future: Any) -> Any:
+        """Works while a loop is running too, as a script's top level is itself a task."""
+        thread_id, backlog = self._thread_id, len(self._ready)
+        future = asyncio.ensure_future(future, loop=self)
+        with _outside_any_loop():
+            self._thread_id = None
+            try:
+                return super().run_until_complete(future)
+            finally:
+                self._thread_id = thread_id
+                # The iteration that this interrupted has counted its callbacks, and will pop that many.
+                for _ in range(backlog if thread_id is not None else 0):
+                    self.call_soon(int)
+
+    def close(self) -> None:
+        if not self.is_running():
+            super().close()
+
+
+@contextlib.contextmanager
+def _outside_any_loop() -> Iterator[None]:
+    loop = asyncio._get_running_loop()
+    task = loop and asyncio.current_task()
+    if task:
+        _tasks._leave_task(loop, task)
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(loop)
+        if task:
+            _tasks._enter_task(loop, task)
+
+
+def install() -> None:
+    """Make every loop a `ProgramLoop`, and let ``asyncio.run`` be called from the top level."""
+    real_run = asyncio.run
+
+    def run(main: Any, **options: Any) -> Any:
+        with _outside_any_loop():
+            return real_run(main, **options)
+
+    vars(asyncio).update(run=run, new_event_loop=ProgramLoop)
+    vars(asyncio.events).update(new_event_loop=ProgramLoop)

@@ -1,0 +1,89 @@
+"""One run of one program."""
+
+import ast
+import asyncio
+import builtins
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from . import bindings, graft, policy, report
+from .library import Library
+from .link import Link, encoded
+from .loop import ProgramLoop
+from .lossless import NotJsonError, freeze
+from .wire import Settings
+
+
+class Run:
+    """All that can be made before the program is known is made here, so that a spare has it ready."""
+
+    def __init__(self, link: Link, library: Library, settings: Settings) -> None:
+        self._link = link
+        self._library = library if settings["language_layer"] else None
+        self._max_output_bytes = settings["max_output_bytes"]
+        self._caller = bindings.Caller(link)
+        self._loop = ProgramLoop()
+        ProgramLoop.exchange = link.exchange
+        self._builtins = policy.restricted_builtins(library) if self._library else dict(vars(builtins))
+        given = {
+            "tools": bindings.Tools(self._caller),
+            "ToolCallError": bindings.ToolCallError,
+            "asyncio": asyncio,
+        }
+        self._builtins |= {
+            **given,
+            "print": bindings.print,
+            "exit": sys.exit,
+            "quit": sys.exit,
+            graft.IMPORT_STAR: self._import_star,
+        }
+        module = sys.modules["__main__"] = types.ModuleType("__main__")
+        self._names = vars(module)
+        self._names["__builtins__"] = self._builtins
+        sys.modules["tools"] = given["tools"]  # type: ignore[assignment]
+        output = bindings.Output(link)
+        vars(sys).update(stdout=output, stderr=output, __stdout__=output, __stderr__=output, argv=[graft.FILENAME])
+
+    def execute(self, source: str, on_end: Callable[[bytes], None]) -> None:
+        """Give the last frame's payload to ``on_end``, or raise what the program raises."""
+        source = source.removeprefix("\ufeff")
+        report.remember_source(source)
+        tree = ast.parse(source, graft.FILENAME)
+        if self._library is not None:
+            policy.check(tree, self._library)
+        if tree.body and isinstance(tree.body[0], ast.Expr):
+            self._names["__doc__"] = ast.get_docstring(tree, clean=False)
+        function = types.FunctionType(graft.compile_program(tree, source), self._names)
+        self._loop.run_until_complete(self._main(function, on_end))
+
+    async def _main(self, function: Any, on_end: Callable[[bytes], None]) -> None:
+        try:
+            result = await function()
+        except SystemExit as exit_:
+            if exit_.code not in (None, 0):
+                raise
+            result = None
+        # From in here, so that tasks that the program left behind take no further step.
+        on_end(self._ending(result))
+
+    def _ending(self, result: object) -> bytes:
+        try:
+            body = b"" if result is None else b"," + encoded(freeze(result))
+        except NotJsonError as error:
+            awaitable = any(word in error.problem for word in ("coroutine", "Future", "Task"))
+            advice = report.FORGOTTEN_AWAIT if awaitable else "Return None, bools, numbers, strings, lists and dicts."
+            return encoded(("fail", "invalid-output", f"{error.describe('result')}. {advice}"))
+        if len(body) - 1 > self._max_output_bytes:
+            return encoded(("fail", "output-limit", f"The result has {len(body) - 1:,} bytes."))
+        unstarted = self._caller.unstarted()
+        # Where tasks are left, one of them may have been about to await the call.
+        if unstarted and len(asyncio.all_tasks()) == 1:
+            return encoded(("fail", "exception", report.describe_unawaited(*unstarted[0])))
+        return b'["done",%d%b]' % (len(unstarted) + self._link.unsent, body)
+
+    def _import_star(self, name: str) -> None:
+        module = self._builtins["__import__"](name, None, None, ("*",), 0)
+        names = getattr(module, "__all__", None) or [name for name in vars(module) if not name.startswith("_")]
+        self._names.update({name: getattr(module, name) for name in names})

@@ -1,0 +1,89 @@
+"""The warm process that children are forked from. It sees no program and no tool's data.
+
+It alone kills and reaps its children, and only on request, so that no pid is ever used after its release.
+When the host's socket closes, it ends them all and exits.
+"""
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import sys
+import time
+import traceback
+import warnings
+
+from . import child, limits, loop
+from .kernel import Kernel
+from .library import Library
+from .wire import FORK_SPARE, HELLO, REAP, REPLY, REQUEST, Settings
+
+
+def main(descriptor: int, settings: Settings) -> None:
+    control = socket.socket(fileno=descriptor)
+    children: dict[int, int] = {}
+    try:
+        try:
+            inheritance = _prepare(settings)
+        except BaseException as error:
+            why = "".join(traceback.format_exception_only(error)).strip()[:2000].encode(errors="replace")
+            control.sendall(REPLY.pack(HELLO, 0, len(why)) + why)
+            return
+        control.sendall(REPLY.pack(HELLO, 0, 0))
+        _serve(control, inheritance, children)
+    finally:
+        for pid in children.values():
+            _reap(pid)
+        os._exit(0)
+
+
+def _prepare(settings: Settings) -> child.Inheritance:
+    # Dispositions and masks survive exec, and the host's would disable the budgets or the reaping.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGVTALRM, signal.SIGXCPU):
+        signal.signal(number, signal.SIG_DFL)
+    limits.forbid_core_dumps()
+    library = Library(settings["preload"])
+    loop.install()
+    # A child could not read the zone file again, so its local time is UTC from the start.
+    os.environ["TZ"] = "UTC0"
+    time.tzset()
+    os.environ.clear()
+    sys.path.clear()
+    sys.path_importer_cache.clear()
+    sys.orig_argv.clear()
+    warnings.filterwarnings("ignore", "coroutine 'tools", RuntimeWarning)
+    inheritance = child.Inheritance(settings, library, Kernel(), os.getpid(), limits.address_space())
+    for _ in range(20):  # Lets the interpreter specialise the code that every child runs.
+        child.rehearse(inheritance)
+    gc.collect()
+    gc.freeze()  # Else a child's first collection would copy every page.
+    return inheritance
+
+
+def _serve(control: socket.socket, inheritance: child.Inheritance, children: dict[int, int]) -> None:
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(control, REQUEST.size, 1)
+        if not request:
+            return
+        operation, number = REQUEST.unpack(request)
+        answer = 0
+        if operation == REAP:
+            answer = _reap(children.pop(number)) if number in children else 0
+        elif descriptors:
+            with contextlib.suppress(OSError):  # Out of processes: the host finds the child's socket closed.
+                answer = children[number] = os.fork()
+                if answer == 0:
+                    try:
+                        control.close()
+                        child.main(descriptors[0], inheritance, spare=operation == FORK_SPARE)
+                    finally:
+                        os._exit(1)
+            os.close(descriptors[0])
+        control.sendall(REPLY.pack(operation, number, answer))
+
+
+def _reap(pid: int) -> int:
+    os.kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

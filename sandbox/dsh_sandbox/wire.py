@@ -1,0 +1,45 @@
+"""What host, template and child say to each other.
+
+A frame is a length and a payload. The child's payloads are JSON arrays, which the host can parse safely:
+
+    ["ready", layers]     ["unavailable", why]   ["print", text]   ["call", id, name, arguments]
+    ["cancel", id]        ["done", unsent] or ["done", unsent, result]      ["fail", kind, text]
+
+The host's are marshalled, which is quicker and fit only for a trusted sender: first the program's source, then
+one ``(id, True, value)`` or ``(id, False, (code, message))`` for each call.
+"""
+
+import struct
+from typing import TypedDict
+
+LENGTH = struct.Struct("!I")
+
+# Host to template: an operation and a child's number. Back: the same two, and a pid or an exit code.
+REQUEST = struct.Struct("!cI")
+REPLY = struct.Struct("!cIi")
+FORK = b"F"
+FORK_SPARE = b"S"
+REAP = b"R"
+HELLO = b"H"  # Followed by as many bytes of error text as its last field says.
+
+# For a child that can no longer send a frame.
+EXIT_TIMEOUT = 124
+EXIT_MEMORY = 125
+
+MAX_FAILURE_CHARS = 16_000
+
+
+class Settings(TypedDict):
+    cpu_ms: float
+    memory_mb: int
+    max_output_bytes: int
+    max_frame_bytes: int
+    max_pending_sub_calls: int
+    max_sub_calls: int
+    confinement: str
+    preload: list[str]
+    language_layer: bool
+
+
+def utf8(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")

@@ -1,0 +1,1 @@
+"""What happens to one call: admission, dispatch and commit."""

@@ -1,0 +1,118 @@
+"""What a model is told of the tools that its programs can call: all of them, or a summary and a search."""
+
+import collections
+import functools
+import math
+import re
+from collections.abc import Iterable, Mapping
+
+from ..tools.definition import ToolDefinition
+from ..tools.registry import RUN_CODE, SEARCH_TOOL
+from .config import SandboxConfig
+from .stubs import IMPORTS, comment, declarations
+
+_MAX_MATCHES = 8
+_MAX_GROUPS = 100
+_INSTRUCTIONS = f"""\
+How to write a program for {RUN_CODE}
+
+`code` is the body of an async Python function: use `await` and `return` at the top level.
+- Call a tool with `await tools.name(key=value)`, `await tools.name({{...}})` or `await tools["odd-name"](...)`.
+  You get plain data (dicts, lists, strings, numbers), already parsed.
+- A failed call raises ToolCallError. Catch it to go on.
+- Run independent calls together with `asyncio.gather`; those that must not overlap are put in order for you.
+  Await every call: any that is unfinished when the program ends is aborted.
+- You see only what the program prints and returns, so keep both short. Return JSON values only.
+- The standard library's pure modules import as usual (json, re, math, collections, datetime and so on). Files,
+  network, processes and threads are out of reach, except through tools. Local time is UTC.
+- Nothing is kept from one program to the next.
+"""
+_PREAMBLE = f"""\
+from __future__ import annotations
+
+{IMPORTS}
+
+class ToolCallError(Exception):
+    tool_name: str
+    code: str | None
+"""
+
+
+class Catalogue:
+    """The same tools give the same text, in whatever order they were registered."""
+
+    def __init__(self, tools: Mapping[str, ToolDefinition], budget: int, config: SandboxConfig) -> None:
+        self.tools = tools
+        self._budget = budget
+        self._preload = config.preload
+
+    @property
+    def is_abridged(self) -> bool:
+        return self._complete is None
+
+    @functools.cached_property
+    def prompt(self) -> str:
+        extra = f"- These modules import too: {', '.join(self._preload)}.\n" if self._preload else ""
+        return f"{comment(_INSTRUCTIONS + extra)}\n{_PREAMBLE}\n{self._complete or self._summary()}\n\ntools: Tools\n"
+
+    def search(self, query: str) -> str:
+        """The declarations of the best matches. Rare words count most, and words of the name thrice."""
+        scores: collections.Counter[str] = collections.Counter()
+        for word in _words(query):
+            weights = self._index.get(word, {})
+            for name, weight in weights.items():
+                scores[name] += round(100 * weight * math.log(1 + len(self.tools) / len(weights)))
+        for name in query.replace(",", " ").split():
+            if name in self.tools:
+                scores[name] += 10**9
+        if not scores:
+            return comment("No tool matches. Try other words, or the name of a group.") + self._groups(self.tools)
+        best = sorted(scores, key=lambda name: (-scores[name], name))[:_MAX_MATCHES]
+        while len(text := declarations(self.tools[name] for name in best)) > self._budget and len(best) > 1:
+            best.pop()
+        more = f" of {len(scores)}; add words to narrow the search" if len(scores) > len(best) else ""
+        return f"{comment(f'The best {len(best)} matches{more}.')}\n{text}\n"
+
+    @functools.cached_property
+    def _complete(self) -> str | None:
+        return self._within_budget(list(self.tools.values()))
+
+    def _within_budget(self, tools: list[ToolDefinition]) -> str | None:
+        if sum(len(tool.name) + 30 for tool in tools) > self._budget:  # No declaration is shorter than this.
+            return None
+        text = declarations(tools)
+        return text if len(text) <= self._budget or not tools else None
+
+    def _summary(self) -> str:
+        """Tools that belong to no server are still declared, if they fit."""
+        own = self._within_budget([tool for name, tool in self.tools.items() if "__" not in name])
+        hidden = [name for name in self.tools if own is None or "__" in name]
+        advice = f"There are too many tools to declare here. Call {SEARCH_TOOL} for the declarations of these:"
+        return f"{comment(advice)}{self._groups(hidden)}\n{own or declarations([])}"
+
+    def _groups(self, names: Iterable[str]) -> str:
+        groups = collections.defaultdict(list)
+        for name in sorted(names):
+            groups[name.partition("__")[0] if "__" in name else "(other)"].append(name)
+        lines = [
+            f"- {group[:80]!a}: {len(members)} tools, such as {', '.join(ascii(name[:80]) for name in members[:3])}"
+            for group, members in list(groups.items())[:_MAX_GROUPS]
+        ]
+        if len(groups) > _MAX_GROUPS:
+            lines.append(f"- and {len(groups) - _MAX_GROUPS} more groups")
+        return comment("\n".join(lines))
+
+    @functools.cached_property
+    def _index(self) -> dict[str, dict[str, int]]:
+        index: dict[str, dict[str, int]] = collections.defaultdict(dict)
+        for name, tool in self.tools.items():
+            for word in _words(" ".join([tool.description, *tool.parameters.get("properties", ())])):
+                index[word][name] = 1
+            for word in _words(name):
+                index[word][name] = 3
+        return index
+
+
+def _words(text: str) -> set[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text)
+    return {word.removesuffix("s") or word for word in re.findall(r"[^\W_]+", spaced.casefold())}

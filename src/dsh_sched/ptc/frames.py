@@ -1,0 +1,145 @@
+"""The host's side of a child's protocol: bytes in, checked frames out. No I/O.
+
+Nothing from the child is trusted. Whatever a well-behaved child would not send raises `ProtocolError`, and no
+input raises anything else.
+"""
+
+import json
+import marshal
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from dsh_sandbox.wire import LENGTH, MAX_FAILURE_CHARS, utf8
+
+from ..values.json import freeze
+from .config import SandboxConfig
+
+_CHILD_FAILURES = ("exception", "timeout", "memory", "invalid-output", "output-limit")
+
+
+class ProtocolError(Exception):
+    pass
+
+
+class Ready(NamedTuple):
+    layers: list[str]
+
+
+class Printed(NamedTuple):
+    text: str
+
+
+class Called(NamedTuple):
+    number: int
+    name: str
+    arguments: dict[str, Any]
+
+
+class Cancelled(NamedTuple):
+    number: int
+
+
+class Done(NamedTuple):
+    unsent: int
+    result: Any
+
+
+class Failed(NamedTuple):
+    kind: str
+    detail: str
+
+
+Frame: TypeAlias = Ready | Printed | Called | Cancelled | Done | Failed
+
+
+def to_child(message: Any) -> bytes:
+    payload = marshal.dumps(message, 2)  # Later versions look for shared objects, which costs more than it saves.
+    return LENGTH.pack(len(payload)) + payload
+
+
+class FrameParser:
+    def __init__(self, config: SandboxConfig) -> None:
+        self._config = config
+        self._longest = max(config.max_frame_bytes, config.max_output_bytes + 64, 8 * MAX_FAILURE_CHARS)
+        self._buffer = bytearray()
+        self.is_ready = False
+        self.has_spoken = False  # Whether there has been a frame from the program itself.
+        self.print_budget = config.max_output_bytes
+        self._last_number = 0
+        self._pending: dict[int, int] = {}
+        self._pending_bytes = 0
+        self._cancelled: set[int] = set()
+
+    def feed(self, data: bytes) -> Iterator[Frame]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= LENGTH.size:
+            (size,) = LENGTH.unpack_from(buffer)
+            if size > self._longest:
+                raise ProtocolError(f"a frame of {size:,} bytes is past the limit of {self._longest:,}")
+            if len(buffer) < LENGTH.size + size:
+                return
+            payload = buffer[LENGTH.size : LENGTH.size + size]
+            del buffer[: LENGTH.size + size]
+            try:
+                frame = self._checked(json.loads(payload.decode("utf-8", "surrogatepass")), size)
+            except (ValueError, RecursionError):
+                raise ProtocolError("a frame is not lossless JSON") from None
+            yield frame
+
+    def end(self) -> None:
+        """The stream has ended."""
+        if self._buffer:
+            raise ProtocolError("the last frame is cut short")
+
+    def answered(self, number: int) -> None:
+        self._pending_bytes -= self._pending.pop(number)
+
+    def _checked(self, frame: Any, size: int) -> Frame:
+        if not self.is_ready:
+            match frame:
+                case ["ready", list(layers)] if all(layer in ("seccomp", "landlock") for layer in layers):
+                    self.is_ready = True
+                    return Ready(layers)
+                case ["unavailable", str(why)]:
+                    advice = 'SandboxConfig(confinement="process") runs programs without it, and without its protection'
+                    return Failed("sandbox-unavailable", f"The kernel layer cannot be had: {why}. {advice}.")
+            raise ProtocolError("the first frame is not a greeting")
+        self.has_spoken = True
+        match frame:
+            case ["call", number, str(name), dict(arguments)] if type(number) is int:
+                self._admit(number, size)
+                return Called(number, name, freeze(arguments))
+            case ["print", str(text)] if text and self.print_budget >= 0:
+                return Printed(self._within_budget(text))
+            case ["cancel", number] if type(number) is int:
+                if not 0 < number <= self._last_number or number in self._cancelled:
+                    raise ProtocolError("a cancellation has a forged or repeated id")
+                self._cancelled.add(number)
+                return Cancelled(number)
+            case ["done", unsent, *result] if type(unsent) is int and 0 <= unsent < 2**32 and len(result) <= 1:
+                if size - len(f'["done",{unsent},]') > self._config.max_output_bytes:
+                    return Failed("output-limit", "")
+                return Done(unsent, freeze(result[0]) if result else None)
+            case ["fail", str(kind), str(detail)] if kind in _CHILD_FAILURES:
+                return Failed(kind, detail[:MAX_FAILURE_CHARS])
+        raise ProtocolError("a frame is of an unknown or unexpected form")
+
+    def _admit(self, number: int, size: int) -> None:
+        config = self._config
+        if number != self._last_number + 1:
+            raise ProtocolError("a call has a forged or repeated id")
+        self._last_number = number
+        self._pending[number] = size
+        self._pending_bytes += size
+        if (
+            number > config.max_sub_calls
+            or len(self._pending) > config.max_pending_sub_calls
+            or self._pending_bytes > config.max_frame_bytes
+        ):
+            raise ProtocolError("the calls are past the limit on their number or size")
+
+    def _within_budget(self, text: str) -> str:
+        data, room = utf8(text), self.print_budget
+        self.print_budget -= len(data)
+        return text if len(data) <= room else data[:room].decode("utf-8", "ignore")

@@ -1,0 +1,139 @@
+"""A runtime's supply of children: one template, a few spares, and a cap on programs at once."""
+
+import collections
+import contextlib
+import contextvars
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import trio
+
+from .config import SandboxConfig
+from .template import Child, Template
+
+SPARES = 2
+MAX_NESTING = 8
+START_SECONDS = 60.0
+_TIDY_DELAY_SECONDS = 0.002  # Long enough for a result to reach its caller first.
+
+_nesting = contextvars.ContextVar("dsh_sched.program_nesting", default=0)
+
+
+class SandboxUnavailable(Exception):
+    pass
+
+
+class Sandbox:
+    def __init__(self, config: SandboxConfig, nursery: trio.Nursery) -> None:
+        self.config = config
+        self.layers: list[str] = []  # As the last child reported them.
+        self._nursery = nursery
+        self._template: Template | None = None
+        self._spares: collections.deque[Child] = collections.deque()
+        self._spent: list[Child] = []
+        self._tidying: trio.CancelScope | None = None
+        self._closed = False
+        # One for each depth of nesting. A program only ever waits for a deeper one, so none deadlocks.
+        self._slots: dict[int, trio.Semaphore] = {}
+
+    def warm_up(self) -> None:
+        """Start the template now. If that fails, the first program will try again and report it."""
+        with contextlib.suppress(SandboxUnavailable):
+            self._live_template()
+
+    @contextlib.asynccontextmanager
+    async def slot(self) -> AsyncIterator[None]:
+        depth = _nesting.get()
+        if depth >= MAX_NESTING:
+            raise SandboxUnavailable(f"programs are nested more than {MAX_NESTING} deep")
+        if depth not in self._slots:
+            self._slots[depth] = trio.Semaphore(self.config.max_programs)
+        slots = self._slots[depth]
+        try:
+            slots.acquire_nowait()
+        except trio.WouldBlock:
+            await slots.acquire()
+        token = _nesting.set(depth + 1)
+        try:
+            yield
+        finally:
+            _nesting.reset(token)
+            slots.release()
+
+    async def take(self) -> Child:
+        """A child that has run nothing. The caller must `retire` it."""
+        template = self._live_template()
+        if not template.started.is_set():
+            with trio.move_on_after(START_SECONDS) as patience:
+                await template.started.wait()
+            if patience.cancelled_caught:
+                template.kill()
+                raise SandboxUnavailable(f"the sandbox did not start within {START_SECONDS:g} s")
+        if not template.alive:
+            raise SandboxUnavailable(f"the sandbox did not start: {template.error or 'its process ended'}")
+        try:
+            return self._spares.popleft() if self._spares else template.fork(spare=False)
+        except OSError as error:
+            raise SandboxUnavailable(f"no process could be made for the program: {error}") from None
+
+    def retire(self, child: Child) -> None:
+        """Kill a child, if that is still to do, and replace it, both off the result's path."""
+        self._spent.append(child)
+        if self._tidying is None:
+            self._tidy_soon()
+
+    def close(self) -> None:
+        self._closed = True
+        if self._tidying is not None:
+            self._tidying.cancel()
+        self._kill_idle()
+        if self._template is not None:
+            self._template.close()
+
+    def _live_template(self) -> Template:
+        if self._closed:
+            raise SandboxUnavailable("the runtime is closed")
+        if not hasattr(os, "fork"):
+            raise SandboxUnavailable('programs need fork, which this platform lacks, even with confinement="process"')
+        if self._template is None or not self._template.alive:
+            self._kill_idle()
+            try:
+                self._template = Template(self.config)
+            except OSError as error:
+                raise SandboxUnavailable(f"the sandbox did not start: {error}") from None
+            self._spawn(self._template.serve)
+            self._spawn(self._stock_when_started, self._template)
+        return self._template
+
+    def _spawn(self, function: Callable[..., Awaitable[None]], *args: object) -> None:
+        # In a context of its own, or it would keep a call's context variables alive.
+        contextvars.Context().run(self._nursery.start_soon, function, *args)
+
+    async def _stock_when_started(self, template: Template) -> None:
+        await template.started.wait()
+        self._stock()
+
+    def _tidy_soon(self) -> None:
+        self._tidying = trio.CancelScope()
+        self._spawn(self._tidy, self._tidying)
+
+    async def _tidy(self, scope: trio.CancelScope) -> None:
+        with scope:
+            await trio.sleep(_TIDY_DELAY_SECONDS)
+            self._tidying = None
+            while self._spent:
+                self._spent.pop().kill()
+            self._stock()
+
+    def _stock(self) -> None:
+        template = self._template
+        if not self._closed and template is not None and template.alive and template.started.is_set():
+            with contextlib.suppress(OSError):  # Out of descriptors; `take` will say so if it lasts.
+                while len(self._spares) < SPARES:
+                    self._spares.append(template.fork(spare=True))
+
+    def _kill_idle(self) -> None:
+        for child in (*self._spares, *self._spent):
+            child.kill()
+        self._spares.clear()
+        self._spent.clear()

@@ -1,0 +1,229 @@
+"""Tools as Python declarations.
+
+Names and descriptions come from anywhere, so they enter the text only as checked identifiers, as ``repr``
+literals, or as comments and docstrings from which all that could end them has been escaped.
+"""
+
+import builtins
+import keyword
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from ..tools.definition import ToolDefinition
+from ..values.json import to_text
+
+IMPORTS = "from typing import Any, Literal, NotRequired, TypeAlias, TypedDict"
+_TAKEN = {*dir(builtins), "Any", "Literal", "NotRequired", "TypeAlias", "TypedDict", "Tools", "ToolCallError"}
+_SIMPLE = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
+_CONSTRAINTS = (
+    "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength",
+    "pattern", "format", "minItems", "maxItems", "uniqueItems",
+)  # fmt: skip
+_MAX_DEPTH = 24
+
+
+def declarations(tools: Iterable[ToolDefinition]) -> str:
+    """The types and the ``Tools`` class that declare these tools, in order of name."""
+    types: list[str] = []
+    taken = set(_TAKEN)
+    ordered = sorted(tools, key=lambda tool: tool.name)
+    taken.update(tool.name for tool in ordered)
+    methods = [_method(tool, types, taken) for tool in ordered]
+    return "\n\n".join([*types, "class Tools:\n" + ("\n\n".join(methods) or "    pass")])
+
+
+def comment(text: str, indent: str = "") -> str:
+    return "".join(f"{indent}# {_printable(line)}".rstrip() + "\n" for line in text.strip().splitlines())
+
+
+def _printable(line: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
+def _is_name(name: str) -> bool:
+    # Python normalises other identifiers, and mangles dunder-led ones inside a class.
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and not name.startswith("__")
+
+
+def _docstring(text: str, indent: str) -> str:
+    escaped = re.sub(r'"(?="|\Z)', r'\\"', text.strip().replace("\\", "\\\\"))
+    body = "\n".join(f"{indent}{_printable(line)}".rstrip() for line in escaped.splitlines()).lstrip()
+    return f'{indent}"""{body}"""' if body else f"{indent}..."
+
+
+def _method(tool: ToolDefinition, types: list[str], taken: set[str]) -> str:
+    stem = _class_name(tool.name)
+    arguments, output = _Types(tool.parameters, types, taken), _Types(tool.output.schema, types, taken)
+    result = output.of(tool.output.schema, f"{stem}Result")
+    schema = tool.parameters
+    properties = schema.get("properties", {})
+    composed = any(key in schema for key in ("$ref", "allOf", "anyOf", "oneOf"))
+    notes = []
+    if all(_is_name(name) and name != "self" for name in properties) and (properties or not composed):
+        listed = ["*"] if properties else []
+        for name, node in _required_first(schema):
+            default = "" if name in _required(schema) else f" = {_default(node)}"
+            listed.append(f"{name}: {arguments.of(node, stem + _class_name(name))}{default}")
+            if note := _note(node, with_default=False):
+                notes.append(f"{name}: {note}")
+        if isinstance(others := schema.get("additionalProperties"), dict) or others is True:
+            rest = "more"
+            while rest in properties:
+                rest += "_"
+            listed.append(f"**{rest}: {arguments.of(others, f'{stem}Extra')}")
+    else:
+        listed = [f"arguments: {arguments.of(schema, f'{stem}Arguments')}", "/"]
+    if note := _note(tool.output.schema):
+        notes.append(f"Returns: {note}")
+    name, heading = tool.name, ""
+    if not _is_name(name):
+        name, heading = (
+            _fresh("_" + re.sub(r"\W", "_", name, flags=re.ASCII).strip("_"), taken),
+            f"Call it as tools[{name!r}](...).",
+        )
+    docstring = _docstring("\n".join(filter(None, [tool.description.strip(), *notes])), " " * 8)
+    return f"{comment(heading, '    ')}    async def {name}({', '.join(['self', *listed])}) -> {result}:\n{docstring}"
+
+
+def _required(schema: Mapping[str, Any]) -> list[str]:
+    required = schema.get("required")
+    return required if isinstance(required, list) else []
+
+
+def _required_first(schema: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return sorted(schema.get("properties", {}).items(), key=lambda item: item[0] not in _required(schema))
+
+
+def _default(node: Any) -> str:
+    shown = repr(node["default"]) if isinstance(node, dict) and "default" in node else "..."
+    return shown if len(shown) <= 80 else "..."
+
+
+def _note(node: Any, with_default: bool = True) -> str:
+    if not isinstance(node, dict):
+        return ""
+    keywords = (*_CONSTRAINTS, "default") if with_default else _CONSTRAINTS
+    limits = ", ".join(f"{keyword} {to_text(node[keyword])}" for keyword in keywords if keyword in node)
+    return f"{node.get('description', '')} {limits and f'({limits})'}".strip()
+
+
+def _class_name(text: str) -> str:
+    name = "".join(word[0].upper() + word[1:] for word in re.findall(r"[A-Za-z0-9]+", text))[:80]
+    return name if name[:1].isalpha() else f"T{name}"
+
+
+def _fresh(name: str, taken: set[str]) -> str:
+    candidate, count = name, 1
+    while candidate in taken or not _is_name(candidate):
+        count += 1
+        candidate = f"{name}{count}"
+    taken.add(candidate)
+    return candidate
+
+
+class _Types:
+    """Annotations for the nodes of one schema. The named types that they need are added to ``types``."""
+
+    def __init__(self, root: Mapping[str, Any], types: list[str], taken: set[str]) -> None:
+        self._root = root
+        self._types = types
+        self._taken = taken
+        # By node, so that recursion ends and a shared type is declared once.
+        self._names: dict[int, str] = {}
+        self._aliases: dict[int, str] = {}
+
+    def of(self, node: Any, hint: str, depth: int = 0) -> str:
+        return " | ".join(self._members(node, hint, depth))
+
+    def _members(self, node: Any, hint: str, depth: int) -> list[str]:
+        if not isinstance(node, dict) or depth > _MAX_DEPTH:
+            return ["Any"]
+        options = [node["const"]] if "const" in node else node.get("enum")
+        if options and not any(isinstance(option, (dict, list)) for option in options):
+            literals = ", ".join(repr(option) for option in options if option is not None)
+            return [*([f"Literal[{literals}]"] if literals else []), *(["None"] if None in options else [])]
+        if isinstance(node.get("$ref"), str):
+            return [self._reference(node["$ref"], hint, depth)]
+        kinds = node.get("type") or ("object" if "properties" in node else "array" if "items" in node else [])
+        kinds = [kinds] if isinstance(kinds, str) else kinds
+        branches = node.get("anyOf") or node.get("oneOf")
+        if branches and "properties" not in node:
+            members = [m for branch in branches for m in self._members(branch, hint, depth + 1)]
+            if "Any" not in members or not kinds:
+                return ["Any"] if "Any" in members else list(dict.fromkeys(members))
+        if (parts := node.get("allOf")) and len(parts) == 1 and "properties" not in node:
+            return self._members(parts[0], hint, depth + 1)
+        if parts and self._fields(node):
+            kinds = ["object"]
+        return [self._of_kind(node, kind, hint, depth) for kind in kinds] or ["Any"]
+
+    def _of_kind(self, node: dict[str, Any], kind: Any, hint: str, depth: int) -> str:
+        if kind == "object":
+            if self._fields(node):
+                return self._record(node, hint, depth)
+            return f"dict[str, {self.of(node.get('additionalProperties'), f'{hint}Value', depth + 1)}]"
+        if kind != "array":
+            return _SIMPLE.get(kind, "Any") if isinstance(kind, str) else "Any"
+        items = node.get("prefixItems") or node.get("items")
+        if isinstance(items, list) and items:
+            return f"tuple[{', '.join(self.of(item, f'{hint}Item', depth + 1) for item in items)}]"
+        return f"list[{self.of(items, f'{hint}Item', depth + 1)}]"
+
+    def _fields(self, node: Any) -> dict[str, tuple[Any, bool]]:
+        """Each property's schema and whether it is required, with those of ``allOf`` merged in."""
+        fields: dict[str, tuple[Any, bool]] = {}
+        pending, seen, required = [node], set(), set()
+        while pending:
+            part = pending.pop(0)
+            if isinstance(part, dict) and id(part) not in seen:
+                seen.add(id(part))
+                required.update(_required(part))
+                fields |= {name: (child, False) for name, child in part.get("properties", {}).items()}
+                pending += [*part.get("allOf", ()), self._target(part.get("$ref", ""))]
+        return {name: (child, name in required) for name, (child, _) in fields.items()}
+
+    def _record(self, node: dict[str, Any], hint: str, depth: int) -> str:
+        if id(node) in self._names:
+            return self._names[id(node)]
+        name = self._names[id(node)] = _fresh(hint[:100], self._taken)
+        fields = self._fields(node)
+        as_class = all(map(_is_name, fields))
+        lines = []
+        for field, (child, required) in fields.items():
+            annotation = self.of(child, name + _class_name(field), depth + 1)
+            annotation = annotation if required else f"NotRequired[{annotation}]"
+            line = f"{field}: {annotation}" if as_class else f"{field!r}: {annotation!r},"
+            lines.append(f"{comment(_note(child), '    ')}    {line}")
+        body = "\n".join(lines)
+        self._types.append(
+            f"class {name}(TypedDict):\n{body}" if as_class else f"{name} = TypedDict({name!r}, {{\n{body}\n}})"
+        )
+        return name
+
+    def _reference(self, reference: str, hint: str, depth: int) -> str:
+        target = self._target(reference)
+        if not isinstance(target, dict):
+            return "Any"
+        if known := self._aliases.get(id(target)):
+            return known
+        wanted = hint if reference == "#" else _class_name(re.split(r"[/.]", reference)[-1])
+        if target.get("type", "object") == "object" and "$ref" not in target and self._fields(target):
+            return self._record(target, wanted, depth + 1)
+        name = self._aliases[id(target)] = _fresh(wanted, self._taken)
+        annotation = self.of(target, name, depth + 1)
+        self._types.append(f"{name}: TypeAlias = {annotation!r}")
+        return name
+
+    def _target(self, reference: Any) -> Any:
+        if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+            return None
+        node: Any = self._root
+        try:
+            for step in unquote(reference).split("/")[1:]:
+                step = step.replace("~1", "/").replace("~0", "~")
+                node = node[int(step) if isinstance(node, list) else step]
+        except (LookupError, TypeError, ValueError):
+            return None
+        return node

@@ -1,0 +1,162 @@
+"""The host's handle on a template process, and on the children that it forks."""
+
+import collections
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import trio
+
+import dsh_sandbox
+from dsh_sandbox.wire import FORK, FORK_SPARE, HELLO, REAP, REPLY, REQUEST
+
+from .config import SandboxConfig, settings_of
+
+_BOOT = """\
+import json, sys
+descriptor, path, settings = json.loads(sys.argv[1])
+sys.path += path
+from dsh_sandbox.template import main
+main(descriptor, settings)
+"""
+PATIENCE_SECONDS = 10.0  # How long a template may take to answer before it is killed.
+
+
+class Child:
+    """A single-use process. ``socket`` does not block."""
+
+    def __init__(self, template: "Template", number: int, connection: socket.socket) -> None:
+        self.socket = connection
+        self.template = template
+        self.number = number
+        self.gone = trio.Event()
+        self.exit_code: int | None = None  # Stays None if the template died first, and took the child along.
+
+    def kill(self) -> None:
+        if self.socket.fileno() >= 0:
+            self.template.request(REAP, self.number)
+            trio.lowlevel.notify_closing(self.socket)
+            self.socket.close()
+
+    async def reap(self) -> None:
+        """Kill it and wait until it is gone. Shielded, and bounded by `PATIENCE_SECONDS`."""
+        self.kill()
+        with trio.move_on_after(PATIENCE_SECONDS, shield=True) as patience:
+            await self.gone.wait()
+        if patience.cancelled_caught:
+            self.template.kill()
+
+
+class Template:
+    """Starts the process. `serve` must then run, until the process has ended."""
+
+    def __init__(self, config: SandboxConfig) -> None:
+        self.started = trio.Event()
+        self.error: str | None = None
+        self.alive = True
+        self._children: dict[int, Child] = {}
+        self._forks = 0
+        self._unsent: collections.deque[tuple[bytes, socket.socket | None]] = collections.deque()
+        self._lifetime = trio.CancelScope(shield=True)
+        self._control, theirs = socket.socketpair()
+        path = [*map(os.path.abspath, sys.path), os.path.dirname(dsh_sandbox.__path__[0])]
+        boot_arguments = json.dumps([theirs.fileno(), path, settings_of(config)])
+        with theirs:
+            try:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT]
+                    + [json.dumps([theirs.fileno(), path, settings_of(config)])],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    env={},
+                    cwd="/",
+                    start_new_session=True,  # Ctrl-C is for the host, which drains.
+                )
+            except BaseException:
+                self._control.close()
+                raise
+        self._control.setblocking(False)
+
+    def fork(self, *, spare: bool) -> Child:
+        """Ask for a child. Its socket can be written to at once, before the child exists."""
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+        self._forks = (self._forks + 1) % 2**32
+        child = self._children[self._forks] = Child(self, self._forks, ours)
+        self.request(FORK_SPARE if spare else FORK, child.number, theirs)
+        return child
+
+    def request(self, operation: bytes, number: int, attachment: socket.socket | None = None) -> None:
+        if self.alive:
+            self._unsent.append((REQUEST.pack(operation, number), attachment))
+            self._send()
+
+    def close(self) -> None:
+        """Have it end its children and exit. One that is still loading has none, and is not waited for."""
+        if not self.started.is_set():
+            self.kill()
+        elif self.alive:
+            self._lifetime.deadline = trio.current_time() + PATIENCE_SECONDS
+            with contextlib.suppress(OSError):
+                self._control.shutdown(socket.SHUT_WR)
+
+    def kill(self) -> None:
+        self._lifetime.cancel()
+
+    async def serve(self) -> None:
+        """Read replies. Shielded, since cancelled programs still need their children reaped."""
+        buffer = b""
+        try:
+            with self._lifetime, contextlib.suppress(ConnectionError):
+                while True:
+                    await trio.lowlevel.wait_readable(self._control)
+                    if not (data := self._control.recv(65536)):
+                        break
+                    buffer = self._take_replies(buffer + data)
+                    self._send()  # Each reply means that a request has left the socket's buffer.
+        finally:
+            self._bury()
+
+    def _take_replies(self, buffer: bytes) -> bytes:
+        while len(buffer) >= REPLY.size:
+            (operation, number, answer), buffer = REPLY.unpack_from(buffer), buffer[REPLY.size :]
+            if operation == HELLO and answer:
+                self.error, buffer = buffer.decode(errors="replace"), b""
+            elif operation == HELLO:
+                self.started.set()
+            elif operation == REAP:
+                child = self._children.pop(number)
+                child.exit_code = answer
+                child.gone.set()
+        return buffer
+
+    def _send(self) -> None:
+        with contextlib.suppress(OSError):  # The buffer is full, or `serve` is about to see the end.
+            while self._unsent:
+                request, attachment = self._unsent[0]
+                if attachment is None:
+                    self._control.send(request)
+                else:
+                    socket.send_fds(self._control, [request], [attachment.fileno()])
+                    attachment.close()
+                self._unsent.popleft()
+
+    def _bury(self) -> None:
+        self.alive = False
+        self._control.close()
+        self._process.kill()
+        code = self._process.wait()
+        if not self.started.is_set():
+            self.error = self.error or f"its process ended with code {code}"
+            self.started.set()
+        for _, attachment in self._unsent:
+            if attachment is not None:
+                attachment.close()
+        for child in self._children.values():
+            child.gone.set()
+        self._children.clear()

@@ -1,0 +1,1 @@
+"""The scopes that users hold, and the wiring of the parts below."""

@@ -1,0 +1,75 @@
+"""A real test of which layers of the sandbox hold on this machine."""
+
+import os
+import socket
+import tempfile
+
+import attrs
+
+from ..pipeline.execution import ToolCall
+from ..ptc.config import SandboxConfig, WithoutLanguageLayer
+from ..tools.registry import RUN_CODE
+from ..values.results import ToolExecutionResult
+from .opening import open_runtime
+from .scopes import Scope
+
+# Each is tried with the language layer off, on a file, a listener and a process that are the host's own.
+_ATTEMPTS = {
+    "read a file": "os.close(os.open(folder + '/secret', os.O_RDONLY))",
+    "list a folder": "os.listdir(folder)",
+    "create a file": "os.close(os.open(folder + '/new', os.O_CREAT | os.O_WRONLY))",
+    "connect to a socket": "socket.socket().connect(('127.0.0.1', port))",
+    "start a process": "pid = os.fork() or os._exit(0); os.waitpid(pid, 0)",
+    "signal a process": "os.kill(host, 0)",
+    "change its limits": "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))",
+}
+
+
+@attrs.frozen
+class SandboxCheck:
+    """``required`` is false for a layer that only backs up another."""
+
+    name: str
+    holds: bool
+    detail: str = ""
+    required: bool = True
+
+
+async def check_sandbox(config: SandboxConfig | None = None) -> list[SandboxCheck]:
+    """Run programs that try what a program must not, and report what stopped them."""
+    config = attrs.evolve(config or SandboxConfig(), cpu_ms=200, memory_mb=64, wall_ms=30_000)
+    async with open_runtime(mode="ptc", sandbox=config) as runtime:
+        result = await _run(runtime, "return 1")
+        checks = [SandboxCheck("programs run", not result.is_error, result.text if result.is_error else "")]
+        if result.is_error:
+            return checks
+        refused = "was refused" in (await _run(runtime, "import subprocess")).text
+        checks.append(SandboxCheck("language layer", refused))
+        for name, kind, code in (
+            ("CPU limit", "timeout", "while True: pass"),
+            ("memory limit", "memory", "return len(bytes(256 * 2**20))"),
+        ):
+            checks.append(SandboxCheck(name, (await _run(runtime, code)).meta == {"kind": kind}))
+        layers = runtime._services.sandbox.layers
+    checks.append(SandboxCheck("seccomp", "seccomp" in layers))
+    checks.append(SandboxCheck("Landlock", "landlock" in layers, "backs up seccomp", required=False))
+    return checks + await _try_escapes(WithoutLanguageLayer(**attrs.asdict(config)))
+
+
+async def _try_escapes(config: SandboxConfig) -> list[SandboxCheck]:
+    checks = []
+    with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as listener:
+        open(os.path.join(folder, "secret"), "x").close()
+        setup = f"import os, resource, socket\nfolder, port, host = {folder, listener.getsockname()[1], os.getpid()}"
+        async with open_runtime(mode="ptc", sandbox=config) as runtime:
+            for name, attempt in _ATTEMPTS.items():
+                code = f"{setup}\ntry:\n    {attempt}\nexcept (PermissionError, ValueError):\n    return 'denied'"
+                result = await _run(runtime, code)
+                checks.append(SandboxCheck(f"cannot {name}", result.text == "denied", result.text * result.is_error))
+            result = await _run(runtime, "import os\nreturn len(os.environ)")
+            checks.append(SandboxCheck("has no environment", result.text == "0"))
+    return checks
+
+
+async def _run(runtime: Scope, code: str) -> ToolExecutionResult:
+    return await runtime.execute(ToolCall("probe", RUN_CODE, {"description": "Probe the sandbox", "code": code}))

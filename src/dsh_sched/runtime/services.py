@@ -1,0 +1,62 @@
+"""What all scopes of one runtime share."""
+
+import os
+import weakref
+from typing import TypeAlias
+
+import attrs
+
+from ..log.events import LogSink
+from ..log.file import FileLog
+from ..log.journal import Journal
+from ..ptc.catalogue import Catalogue
+from ..ptc.pool import Sandbox
+from ..scheduler.driver import Rules
+from ..scheduler.lifetime import Drivers
+from ..tools.definition import is_async
+from ..tools.registry import Layer, Registry
+
+LogTarget: TypeAlias = str | os.PathLike[str] | LogSink
+
+
+@attrs.define(eq=False)
+class Services:
+    registry: Registry
+    sandbox: Sandbox
+    batch_rules: Rules
+    max_prompt_chars: int
+    drivers: Drivers = attrs.Factory(Drivers)
+    root_journal: Journal | None = None
+    # By real path or by the sink's identity, so that scopes that name one log share its writer.
+    _journals: dict[str | int, Journal] = attrs.Factory(dict)
+    _catalogues: weakref.WeakKeyDictionary[Layer, Catalogue] = attrs.Factory(weakref.WeakKeyDictionary)
+
+    def catalogue(self, layer: Layer) -> Catalogue:
+        tools, known = layer.visible(), self._catalogues.get(layer)
+        if known is None or known.tools != tools:
+            known = self._catalogues[layer] = Catalogue(tools, self.max_prompt_chars, self.sandbox.config)
+        return known
+
+    def hold_journal(self, log: LogTarget) -> Journal:
+        key = os.path.realpath(log) if isinstance(log, (str, os.PathLike)) else id(log)
+        journal = self._journals.get(key)
+        if journal is None:
+            if isinstance(log, (str, os.PathLike)):
+                file = FileLog(log)
+                journal = Journal(file, lambda: self._forget(key, file))
+            elif callable(append := getattr(log, "append", None)) and not is_async(append):
+                journal = Journal(log, lambda: self._forget(key, None))
+            else:
+                raise TypeError(f"log must be a path, or an object with a plain append(event), not {log!r}")
+            self._journals[key] = journal
+        journal.hold()
+        return journal
+
+    def close_journals(self) -> None:
+        for journal in list(self._journals.values()):
+            journal.close()
+
+    def _forget(self, key: str | int, file: FileLog | None) -> None:
+        self._journals.pop(key, None)
+        if file is not None:
+            file.close()

@@ -1,0 +1,98 @@
+"""Which earlier calls a claimed call must wait for.
+
+This is multi-granularity locking, granted in order of arrival. A claim on ``a/b`` takes a READ or WRITE lock
+there, and marks ``a`` and the root as read or written below. A call waits at each lock that clashes with one
+of its own until all who held it before have left. Entering and leaving cost the depth of the names, however
+many calls there are.
+"""
+
+import collections
+import posixpath
+from collections.abc import Iterator
+from typing import Generic, TypeAlias, TypeVar
+
+from ..tools.modes import Claims
+
+_T = TypeVar("_T")
+_Key: TypeAlias = tuple[str, int]
+
+_READ, _WRITE, _READ_BELOW, _WRITE_BELOW = range(4)
+_CLASHES = {
+    _READ: (_WRITE, _WRITE_BELOW),
+    _WRITE: (_READ, _WRITE, _READ_BELOW, _WRITE_BELOW),
+    _READ_BELOW: (_WRITE,),
+    _WRITE_BELOW: (_READ, _WRITE),
+}
+READS_EVERYTHING = Claims(reads=["/"])
+
+
+class _Ticket(Generic[_T]):
+    __slots__ = ("blockers", "keys", "number", "owner")
+
+    def __init__(self, owner: _T, number: int, keys: tuple[_Key, ...]) -> None:
+        self.owner = owner
+        self.number = number
+        self.keys = keys
+        self.blockers = 0
+
+
+class ClaimTable(Generic[_T]):
+    """The calls whose bodies have not ended, and what they claim."""
+
+    def __init__(self) -> None:
+        self._tickets: dict[_T, _Ticket[_T]] = {}
+        self._issued = 0
+        # Ticket numbers, oldest first. A plain dict finds its first key slowly once many have been removed.
+        self._holders: dict[_Key, collections.OrderedDict[int, None]] = {}
+        self._waiters: dict[_Key, collections.deque[_Ticket[_T]]] = {}
+
+    def __len__(self) -> int:
+        return len(self._tickets)
+
+    def enter(self, owner: _T, claims: Claims) -> bool:
+        """Add a call behind all others. Returns whether it has to wait."""
+        self._issued += 1
+        ticket = self._tickets[owner] = _Ticket(owner, self._issued, tuple(dict.fromkeys(_keys(claims))))
+        holders = self._holders
+        for name, lock in ticket.keys:
+            for clash in _CLASHES[lock]:
+                if (name, clash) in holders:
+                    self._waiters.setdefault((name, clash), collections.deque()).append(ticket)
+                    ticket.blockers += 1
+        for key in ticket.keys:
+            if key not in holders:
+                holders[key] = collections.OrderedDict()
+            holders[key][ticket.number] = None
+        return ticket.blockers > 0
+
+    def leave(self, owner: _T) -> list[_T]:
+        """Remove a call, if it is here. Returns those that no longer have to wait."""
+        ticket = self._tickets.pop(owner, None)
+        freed: list[_T] = []
+        if ticket is None:
+            return freed
+        for key in ticket.keys:
+            holders = self._holders[key]
+            del holders[ticket.number]
+            if not holders:
+                del self._holders[key]
+            if waiters := self._waiters.get(key):
+                oldest = next(iter(holders), self._issued)
+                while waiters and waiters[0].number <= oldest:
+                    waiter = waiters.popleft()
+                    waiter.blockers -= 1
+                    if not waiter.blockers:
+                        freed.append(waiter.owner)
+                if not waiters:
+                    del self._waiters[key]
+        return freed
+
+
+def _keys(claims: Claims) -> Iterator[_Key]:
+    for names, here, below in ((claims.reads, _READ, _READ_BELOW), (claims.writes, _WRITE, _WRITE_BELOW)):
+        for name in names:
+            name = posixpath.normpath("/" + name.lstrip("/")).rstrip("/")
+            yield name, here
+            while name:
+                name = name.rpartition("/")[0]
+                yield name, below

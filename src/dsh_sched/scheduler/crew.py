@@ -1,0 +1,44 @@
+"""The tasks that a batch runs on."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+
+def _stay_parked(raise_cancel: object) -> trio.lowlevel.Abort:
+    return trio.lowlevel.Abort.FAILED
+
+
+class Crew:
+    """Interchangeable workers. One takes its job only once it runs, so the order of waking decides nothing."""
+
+    def __init__(self, nursery: trio.Nursery, work: Callable[[], Awaitable[None]]) -> None:
+        self._nursery = nursery
+        self._work = work
+        self._parked: list[trio.lowlevel.Task] = []
+        self._on_their_way = 0
+        self._dismissed = False
+
+    def summon(self, count: int) -> None:
+        """See that ``count`` workers will look for work at Trio's next step."""
+        while self._on_their_way < count:
+            self._on_their_way += 1
+            if self._parked:
+                trio.lowlevel.reschedule(self._parked.pop())
+            else:
+                self._nursery.start_soon(self._serve, name="dsh-sched worker")
+
+    def dismiss(self) -> None:
+        self._dismissed = True
+        self.summon(self._on_their_way + len(self._parked))
+
+    @trio.lowlevel.enable_ki_protection
+    async def _serve(self) -> None:
+        self._on_their_way -= 1
+        while not self._dismissed:
+            await self._work()
+            if not self._dismissed:
+                # Cancellation must not wake it: a cancelled batch still has calls to commit.
+                self._parked.append(trio.lowlevel.current_task())
+                await trio.lowlevel.wait_task_rescheduled(_stay_parked)
+                self._on_their_way -= 1

@@ -1,0 +1,1 @@
+"""JSON Schema: the enforced subset, the DSL, full schemas and type hints."""

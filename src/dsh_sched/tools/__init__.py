@@ -1,0 +1,1 @@
+"""Tool definitions, the decorator, presentation cards and the scoped registry."""

@@ -1,0 +1,95 @@
+"""``@tool``: a definition from a typed function and its docstring."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack, overload
+
+from .definition import (
+    Arguments,
+    PresentationMeta,
+    Render,
+    ToolDefinition,
+    ToolOptions,
+    ToolOutputDefinition,
+    is_async,
+    narrowed,
+)
+
+
+@overload
+def tool(
+    function: Callable[..., Any],
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    render: Render | None = None,
+    presentation_meta: PresentationMeta | None = None,
+    **options: Unpack[ToolOptions],
+) -> ToolDefinition: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    render: Render | None = None,
+    presentation_meta: PresentationMeta | None = None,
+    **options: Unpack[ToolOptions],
+) -> Callable[[Callable[..., Any]], ToolDefinition]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a `ToolDefinition` from a typed function. A plain ``def`` runs in a worker thread.
+
+    The function gets fresh values of its annotated types, and the `ToolRunContext` in a parameter annotated
+    so. Callbacks given here get the JSON arguments, with defaults filled in. A type that JSON cannot express
+    raises `TypeError` now.
+    """
+    # Postponed annotations may name classes that are local to the caller.
+    define: Any = functools.partial(_define, dict(sys._getframe(1).f_locals), **options)
+    return define if function is None else define(function)
+
+
+def _define(
+    local_names: Mapping[str, Any],
+    function: Callable[..., Any],
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    render: Render | None = None,
+    presentation_meta: PresentationMeta | None = None,
+    **options: Unpack[ToolOptions],
+) -> ToolDefinition:
+    from .signature import Signature  # Its libraries would slow down `import dsh_sched`.
+
+    if not callable(function):
+        raise TypeError(f"@tool takes a function, not {function!r}; give a name as @tool(name=...)")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError(f"{function.__name__} is a generator; a tool returns one value")
+    signature = Signature(function, local_names)
+
+    async def execute_async(arguments: Arguments, context: object) -> object:
+        return signature.encode(await signature.call(arguments, context))
+
+    async def finish(pending: Any) -> object:
+        return signature.encode(await pending)
+
+    def execute_in_thread(arguments: Arguments, context: object) -> object:
+        value = signature.call(arguments, context)
+        # An async function behind a plain decorator shows itself only now.
+        return finish(value) if inspect.isawaitable(value) else signature.encode(value)
+
+    def completed(projection: Callable[[Arguments, Any], Any] | None) -> Any:
+        if projection is None or is_async(projection):
+            return projection
+        return lambda arguments, value: projection(signature.with_defaults(arguments), value)
+
+    definition = ToolDefinition(
+        signature.name if name is None else name,
+        signature.description if description is None else description,
+        signature.parameters,
+        ToolOutputDefinition(signature.output, completed(render), completed(presentation_meta)),
+        execute_async if is_async(function) else execute_in_thread,
+        **options,
+    )
+    return narrowed(definition, signature.with_defaults)

@@ -1,0 +1,174 @@
+"""A tool: what the model is told, what runs, and what only the host knows."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
+
+import attrs
+
+from ..schema.dsl import (
+    ParameterSchemaSpec,
+    parameter_schema_spec_to_json_schema,
+    value_schema_spec_to_json_schema,
+)
+from ..schema.subset import JsonSchemaNode, enforceable
+from ..schema.validate import Validator, Violation
+from ..values.content import ContentBlock
+from ..values.errors import JsonSchemaError
+from ..values.json import JsonValue
+from ..values.results import ToolExecutionResult, ToolResult
+from .cards import ToolCallView, ToolResultView
+from .modes import Claims
+
+if TYPE_CHECKING:
+    from ..pipeline.execution import ToolExecution, ToolRunContext
+
+Arguments: TypeAlias = Mapping[str, Any]
+Render: TypeAlias = Callable[[Arguments, Any], Sequence[ContentBlock] | str]
+PresentationMeta: TypeAlias = Callable[[Arguments, Any], JsonValue]
+ContentHook: TypeAlias = Callable[["ToolExecution", ToolExecutionResult], Sequence[ContentBlock] | str | None]
+
+
+class InjectedContext:
+    """Base of `ToolRunContext`, by which ``@tool`` knows the parameter that takes it."""
+
+    __slots__ = ()
+
+
+def is_async(function: object) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def _plain_function(owner: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    if value is not None and (not callable(value) or is_async(value)):
+        raise TypeError(f"{field.name} must be a plain function, not {value!r}")
+
+
+@attrs.frozen
+class ToolSchema:
+    """All that a model is told of a tool."""
+
+    name: str
+    description: str
+    parameters: JsonSchemaNode
+
+
+@attrs.frozen
+class ToolOutputDefinition:
+    """What a tool gives. Without ``render``, a string shows as itself and anything else as JSON."""
+
+    schema: JsonSchemaNode
+    render: Render | None = attrs.field(default=None, validator=_plain_function)
+    presentation_meta: PresentationMeta | None = attrs.field(default=None, validator=_plain_function)
+
+
+@attrs.frozen(eq=False)
+class ToolDefinition:
+    """A tool, with raw JSON Schema for its parameters and output. It is checked when it is made.
+
+    ``execute(args, ctx)`` gets frozen arguments that fit ``parameters``. If it is a plain function it runs in
+    a worker thread.
+    """
+
+    name: str = attrs.field(validator=attrs.validators.instance_of(str))
+    description: str = attrs.field(validator=attrs.validators.instance_of(str))
+    parameters: JsonSchemaNode = attrs.field(converter=enforceable)
+    output: ToolOutputDefinition = attrs.field(validator=attrs.validators.instance_of(ToolOutputDefinition))
+    execute: Callable[[Arguments, "ToolRunContext"], Any] = attrs.field(validator=attrs.validators.is_callable())
+    timeout_ms: float | None = attrs.field(default=None, kw_only=True)
+    is_concurrency_safe: bool | Callable[[Arguments], bool] | None = attrs.field(default=None, kw_only=True)
+    claims: Callable[[Arguments], Claims] | None = attrs.field(default=None, kw_only=True, validator=_plain_function)
+    project_content: ContentHook | None = attrs.field(default=None, kw_only=True, validator=_plain_function)
+    finalize_content: ContentHook | None = attrs.field(default=None, kw_only=True, validator=_plain_function)
+    present_call: Callable[[Arguments], ToolCallView | None] | None = attrs.field(
+        default=None, kw_only=True, validator=_plain_function
+    )
+    present_result: Callable[[Arguments, ToolResult], ToolResultView | None] | None = attrs.field(
+        default=None, kw_only=True, validator=_plain_function
+    )
+    _schema: ToolSchema = attrs.field(init=False, repr=False)
+    _threaded: bool = attrs.field(init=False, repr=False)
+    _arguments_validator: Validator = attrs.field(init=False, repr=False)
+    _output_validator: Validator = attrs.field(init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if not self.name.strip():
+            raise ValueError("a tool's name must not be blank")
+        if self.timeout_ms is not None and not is_positive(self.timeout_ms):
+            raise ValueError(f"tool {self.name!r}: timeout_ms must be a positive, finite number")
+        if not isinstance(self.is_concurrency_safe, bool):
+            _plain_function(self, attrs.fields(ToolDefinition).is_concurrency_safe, self.is_concurrency_safe)
+        if self.claims is not None and self.is_concurrency_safe is not None:
+            raise ValueError(f"tool {self.name!r}: declare claims or is_concurrency_safe, not both")
+        kind = self.parameters.get("type", "object")
+        if kind != "object" and not (isinstance(kind, list) and "object" in kind):
+            raise JsonSchemaError([f"the parameters of tool {self.name!r} must be an object"])
+        output = attrs.evolve(self.output, schema=enforceable(self.output.schema))
+        derive = functools.partial(object.__setattr__, self)
+        derive("output", output)
+        derive("_schema", ToolSchema(self.name, self.description, self.parameters))
+        derive("_threaded", not is_async(self.execute))
+        derive("_arguments_validator", Validator(self.parameters))
+        derive("_output_validator", Validator(output.schema))
+
+    def _argument_violations(self, arguments: Any) -> list[Violation]:
+        if not isinstance(arguments, dict):
+            return [Violation("arguments", (), f"must be a JSON object, not {arguments!r:.80}")]
+        return self._arguments_validator.violations(arguments, "arguments")
+
+
+def is_positive(number: object) -> bool:
+    return isinstance(number, (int, float)) and not isinstance(number, bool) and 0 < number < math.inf
+
+
+class ToolOptions(TypedDict, total=False):
+    """The optional fields of `ToolDefinition`."""
+
+    timeout_ms: float | None
+    is_concurrency_safe: bool | Callable[[Arguments], bool] | None
+    claims: Callable[[Arguments], Claims] | None
+    project_content: ContentHook | None
+    finalize_content: ContentHook | None
+    present_call: Callable[[Arguments], ToolCallView | None] | None
+    present_result: Callable[[Arguments, ToolResult], ToolResultView | None] | None
+
+
+def define_tool(
+    *,
+    name: str,
+    description: str,
+    parameters: ParameterSchemaSpec,
+    output: ToolOutputDefinition,
+    execute: Callable[[Arguments, "ToolRunContext"], Any],
+    **options: Unpack[ToolOptions],
+) -> ToolDefinition:
+    """Make a `ToolDefinition` whose ``parameters`` and ``output.schema`` are written in the schema DSL."""
+    if not isinstance(output, ToolOutputDefinition):
+        raise TypeError(f"tool {name!r}: output must be a ToolOutputDefinition")
+    output = attrs.evolve(output, schema=value_schema_spec_to_json_schema(output.schema))
+    schema = parameter_schema_spec_to_json_schema(parameters)
+    return narrowed(ToolDefinition(name, description, schema, output, execute, **options))
+
+
+def narrowed(definition: ToolDefinition, complete: Callable[[Arguments], Arguments] | None = None) -> ToolDefinition:
+    """Let the classifier and presenters see only valid arguments, whoever calls them."""
+
+    def narrow(callback: Callable[..., Any], otherwise: object) -> Callable[..., Any]:
+        def narrow_callback(arguments: Arguments, *more: object) -> Any:
+            if definition._argument_violations(arguments):
+                return otherwise
+            return callback(complete(arguments) if complete else arguments, *more)
+
+        return narrow_callback
+
+    fallbacks = {"is_concurrency_safe": False, "claims": None, "present_call": None, "present_result": None}
+    changes: dict[str, Any] = {
+        field: narrow(callback, otherwise)
+        for field, otherwise in fallbacks.items()
+        if callable(callback := getattr(definition, field))
+    }
+    return attrs.evolve(definition, **changes) if changes else definition

@@ -1,0 +1,144 @@
+"""Which tools a scope sees. `Layer.resolve` is the one answer for presentation, lookup and dispatch."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, TypeAlias, get_args
+
+import attrs
+
+from .definition import ToolDefinition
+
+ToolPresentationMode: TypeAlias = Literal["native", "ptc", "both"]
+Disposer: TypeAlias = Callable[[], None]
+
+RUN_CODE = "run_code"
+SEARCH_TOOL = "search_tool_docs"
+RESERVED = (RUN_CODE, SEARCH_TOOL)
+
+
+def _name_set(names: Iterable[str] | None) -> frozenset[str] | None:
+    if isinstance(names, str):
+        raise TypeError(f"allow and deny are lists of tool names; write [{names!r}]")
+    return None if names is None else frozenset(names)
+
+
+@attrs.frozen(eq=False)
+class ToolRestriction:
+    allow: frozenset[str] | None = attrs.field(converter=_name_set)
+    deny: frozenset[str] | None = attrs.field(converter=_name_set)
+
+    def admits(self, name: str) -> bool:
+        return (self.allow is None or name in self.allow) and not (self.deny and name in self.deny)
+
+
+@attrs.define(eq=False)
+class Registry:
+    """What all layers of one runtime share. ``version`` rises with every change to any of them."""
+
+    on_change: Callable[[], None]
+    transports: dict[str, ToolDefinition] = attrs.Factory(dict)
+    version: int = 0
+
+    def changed(self) -> None:
+        self.version += 1
+        self.on_change()
+
+
+def checked_mode(mode: ToolPresentationMode) -> ToolPresentationMode:
+    if mode not in get_args(ToolPresentationMode):
+        raise ValueError(f'mode must be "native", "ptc" or "both", not {mode!r}')
+    return mode
+
+
+def once(undo: Callable[[], None]) -> Disposer:
+    """A disposer that is safe to call again, so that it never undoes a later registration."""
+    pending = [undo]
+
+    def dispose() -> None:
+        if pending:
+            pending.pop()()
+
+    return dispose
+
+
+class Layer:
+    """One scope's own tools, and its filter over what it inherits. A parent keeps no link to its children."""
+
+    def __init__(self, registry: Registry, parent: "Layer | None", mode: ToolPresentationMode | None) -> None:
+        self.registry = registry
+        self._parent = parent
+        self._mode = mode
+        self._tools: dict[str, ToolDefinition] = {}
+        self._restrictions: list[ToolRestriction] = []
+        self._visible: tuple[int, Mapping[str, ToolDefinition]] = (-1, {})
+
+    @property
+    def mode(self) -> ToolPresentationMode:
+        layer = self
+        while layer._mode is None and layer._parent is not None:
+            layer = layer._parent
+        return layer._mode or "native"
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._tools or self._restrictions or self._mode)
+
+    def resolve(self, name: str) -> ToolDefinition | None:
+        layer: Layer | None = self
+        if name in RESERVED:
+            return None if self.mode == "native" else self.registry.transports[name]
+        while layer is not None:
+            if name in layer._tools:
+                return layer._tools[name]
+            for restriction in layer._restrictions:
+                if not restriction.admits(name):
+                    return None
+            layer = layer._parent
+        return None
+
+    def visible(self) -> Mapping[str, ToolDefinition]:
+        """A snapshot of the registered tools that this layer sees, outermost first."""
+        if self._visible[0] != self.registry.version:
+            tools = {name: found for name in self._names() if (found := self.resolve(name))}
+            self._visible = (self.registry.version, tools)
+        return self._visible[1]
+
+    def register(self, definition: ToolDefinition) -> Disposer:
+        if not isinstance(definition, ToolDefinition):
+            raise TypeError(f"register takes a ToolDefinition, not {definition!r}; did you leave out @tool?")
+        name = definition.name
+        if name in RESERVED:
+            raise ValueError(f"the tool name {name!r} is reserved")
+        if name in self._tools:
+            raise ValueError(f"tool {name!r} is already registered in this scope")
+        self._tools[name] = definition
+        return self._changed(lambda: self._tools.pop(name))
+
+    def restrict(self, restriction: ToolRestriction) -> Disposer:
+        if restriction.allow is None and not restriction.deny:
+            raise ValueError("an empty restriction does nothing; give allow, deny or both")
+        inherited = set(self._parent._names() if self._parent else ())
+        for name in sorted({*(restriction.allow or ()), *(restriction.deny or ())} - inherited):
+            if name in RESERVED:
+                raise ValueError(f"{name!r} is reserved and cannot be restricted; use present_as")
+            if name in self._tools:
+                raise ValueError(f"tool {name!r} is this scope's own; restrictions filter inherited tools")
+            raise ValueError(f"cannot restrict unknown tool {name!r}")
+        self._restrictions.append(restriction)
+        return self._changed(lambda: self._restrictions.remove(restriction))
+
+    def present_as(self, mode: ToolPresentationMode) -> Disposer:
+        if self._mode is not None:
+            raise ValueError(f"this scope already presents its tools as {self._mode!r}; dispose of that first")
+        self._mode = checked_mode(mode)
+        return self._changed(lambda: setattr(self, "_mode", None))
+
+    def _names(self) -> list[str]:
+        return [*(self._parent._names() if self._parent else ()), *self._tools]
+
+    def _changed(self, undo: Callable[[], object]) -> Disposer:
+        def dispose() -> None:
+            undo()
+            self.registry.changed()
+
+        self.registry.changed()
+        return once(dispose)

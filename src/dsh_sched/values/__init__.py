@@ -1,0 +1,1 @@
+"""Lossless JSON, content blocks, errors and results."""

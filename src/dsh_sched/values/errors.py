@@ -1,0 +1,94 @@
+"""Errors that carry a code to the result, and the reading of exceptions that carry none."""
+
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from .json import JsonValue
+
+_string = attrs.validators.instance_of(str)
+
+
+@attrs.frozen
+class ToolErrorInfo:
+    """A failure's identity. ``reason`` is detail for the user and the log; the model is not shown it."""
+
+    name: str = attrs.field(validator=_string)
+    code: str = attrs.field(validator=_string)
+    reason: str | None = attrs.field(default=None, validator=attrs.validators.optional(_string))
+
+    def to_json(self) -> dict[str, str]:
+        return attrs.asdict(self, filter=lambda _, value: value is not None)
+
+
+@attrs.frozen
+class ToolFailure:
+    message: str = attrs.field(validator=_string)
+    info: ToolErrorInfo | None = attrs.field(
+        default=None, validator=attrs.validators.optional(attrs.validators.instance_of(ToolErrorInfo))
+    )
+
+
+class ToolError(Exception):
+    """Raise it, or a subclass, to fail a call with a name and code that callers can branch on.
+
+    A subclass may set ``code`` as a class attribute. ``meta`` becomes the result's ``meta``.
+    """
+
+    code: str = "TOOL_ERROR"
+    reason: str | None = None
+    meta: JsonValue = None
+
+    def __init__(
+        self, message: str, *, code: str | None = None, reason: str | None = None, meta: JsonValue = None
+    ) -> None:
+        super().__init__(message)
+        if code is not None:
+            self.code = code
+        self.reason = reason
+        self.meta = meta
+
+
+class ToolArgsError(ToolError):
+    """The arguments are not JSON, or do not fit the tool's parameters."""
+
+    code = "INVALID_ARGS"
+
+
+class ToolOutputError(ToolError):
+    """The value is not JSON, does not fit the tool's output schema, or cannot be rendered."""
+
+    code = "INVALID_TOOL_OUTPUT"
+
+
+class ToolNotFoundError(ToolError):
+    """The caller sees no tool of that name."""
+
+    code = "UNKNOWN_TOOL"
+
+
+class JsonSchemaError(ValueError):
+    """A schema is malformed or cannot be enforced. ``violations`` has every fault, each with its path."""
+
+    def __init__(self, violations: Sequence[str], advice: str = "") -> None:
+        super().__init__(f"unsupported schema: {'; '.join(violations)}{advice}")
+        self.violations = list(violations)
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The exceptions in a group, however deep, or the exception itself."""
+    stack = [error]
+    while stack:
+        error = stack.pop()
+        if isinstance(error, BaseExceptionGroup):
+            stack.extend(reversed(error.exceptions))
+        else:
+            yield error
+
+
+def message_of(error: BaseException) -> str:
+    """An exception's message, even if its ``__str__`` is broken."""
+    try:
+        return str.__str__(str(error)) or type(error).__name__
+    except BaseException:
+        return type(error).__name__

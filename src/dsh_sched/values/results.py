@@ -1,0 +1,86 @@
+"""The outcome of one call."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import attrs
+
+from .content import ContentBlock, TextBlock, UserMessage, text_of
+from .errors import ToolError, ToolErrorInfo, ToolFailure, message_of
+from .json import FrozenList, freeze
+
+_NONE: FrozenList[Any] = FrozenList()
+
+
+@attrs.frozen
+class ToolExecutionSuccess:
+    is_error: ClassVar[Literal[False]] = False
+    error: ClassVar[None] = None
+
+    value: Any
+    content: Sequence[ContentBlock] = _NONE
+    meta: Any = None
+    additional_contexts: Sequence[UserMessage] = _NONE
+    concludes_turn: bool = False
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+
+@attrs.frozen
+class ToolExecutionFailure:
+    is_error: ClassVar[Literal[True]] = True
+    value: ClassVar[None] = None
+    concludes_turn: ClassVar[Literal[False]] = False
+
+    error: ToolFailure
+    content: Sequence[ContentBlock] = attrs.field()
+    meta: Any = None
+    additional_contexts: Sequence[UserMessage] = _NONE
+
+    @content.default
+    def _error_text(self) -> Sequence[ContentBlock]:
+        return FrozenList((TextBlock(f"Error: {self.error.message}"),))
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+
+ToolExecutionResult: TypeAlias = ToolExecutionSuccess | ToolExecutionFailure
+
+
+@attrs.frozen
+class ToolResult:
+    """The part of a result that the log keeps, which is all that a presenter may rely on."""
+
+    content: Sequence[ContentBlock]
+    is_error: bool = False
+    meta: Any = None
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+
+def failure(message: str, name: str, code: str) -> ToolExecutionFailure:
+    return ToolExecutionFailure(ToolFailure(message, ToolErrorInfo(name, code)))
+
+
+def failure_from(*errors: BaseException) -> ToolExecutionFailure:
+    """The result for exceptions that were raised together. The first `ToolError` lends its identity."""
+    message = "; ".join(dict.fromkeys(map(message_of, errors)))
+    for error in errors:
+        if isinstance(error, ToolError):
+            try:
+                info = ToolErrorInfo(type(error).__name__, error.code, error.reason)
+                return ToolExecutionFailure(ToolFailure(message, info), meta=freeze(error.meta))
+            except BaseException:
+                message += " (the error's code, reason or meta is malformed)"
+                break
+    return ToolExecutionFailure(ToolFailure(message))
+
+
+ABORTED = failure("the call was aborted after it started; it may have had effects", "AbortError", "ABORTED")
+ABORTED_BEFORE_DISPATCH = failure("the call was aborted before it started", "AbortError", "ABORTED_BEFORE_DISPATCH")
