@@ -4,12 +4,11 @@ import asyncio
 import collections
 import gc
 import json
-import marshal
 import os
 import select
 from typing import Any
 
-from .wire import LENGTH, Settings, utf8
+from .wire import LENGTH, Settings, host_message, utf8
 
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _PRINT_CHUNK_CHARS = 8192
@@ -89,7 +88,7 @@ class Link:
     def receive_source(self) -> str:
         while not (frames := self._read()):
             pass
-        source: str = frames[0]
+        source: str = frames[0][0]
         return source
 
     def exchange(self, timeout: float | None) -> None:
@@ -132,7 +131,7 @@ class Link:
         inbox += chunk
         while len(inbox) >= LENGTH.size and len(inbox) >= (end := LENGTH.size + LENGTH.unpack_from(inbox)[0]):
             gc.disable()  # A large value would set off many collections, and has no cycles to find.
-            frames.append(marshal.loads(memoryview(inbox)[LENGTH.size : end]))
+            frames.append(host_message(memoryview(inbox)[LENGTH.size : end]))
             gc.enable()
             del inbox[:end]
         return frames

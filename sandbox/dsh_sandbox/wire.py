@@ -5,12 +5,17 @@ A frame is a length and a payload. The child's payloads are JSON arrays, which t
     ["ready", layers]     ["unavailable", why]   ["print", text]   ["call", id, name, arguments]
     ["cancel", id]        ["done", unsent] or ["done", unsent, result]      ["fail", kind, text]
 
-The host's are marshalled, which is quicker and fit only for a trusted sender: first the program's source, then
-one ``(id, True, value)`` or ``(id, False, (code, message))`` for each call.
+The host sends the program's source, then ``(id, True, value)`` or ``(id, False, (code, message))`` for each
+call. These are in MessagePack, which is quickest, or else marshalled, which loses nothing.
 """
 
+import marshal
 import struct
-from typing import TypedDict
+from typing import Any, TypedDict
+
+import msgspec
+
+from .lossless import thaw
 
 LENGTH = struct.Struct("!I")
 
@@ -39,6 +44,23 @@ class Settings(TypedDict):
     confinement: str
     preload: list[str]
     language_layer: bool
+
+
+_MARSHALLED = b"\xc1"  # No MessagePack starts with this byte.
+_pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder().decode
+
+
+def host_frame(*message: object) -> bytes:
+    try:
+        payload = _pack(message)
+    except (OverflowError, UnicodeEncodeError):  # An integer past 64 bits, or a lone surrogate.
+        payload = _MARSHALLED + marshal.dumps(thaw(list(message)))
+    return LENGTH.pack(len(payload)) + payload
+
+
+def host_message(payload: memoryview) -> Any:
+    return marshal.loads(payload[1:]) if payload[:1] == _MARSHALLED else _unpack(payload)
 
 
 def utf8(text: str) -> bytes:

@@ -1,19 +1,16 @@
 """The one writer of a log file."""
 
 import io
-import json
 import os
 import stat
 from typing import Self
 
 import attrs
 
+from ..values.json import to_ascii
 from .events import HEADER, Event, LogError
 from .reader import Scan
 from .repair import missing_answers
-
-# ASCII output escapes lone surrogates, line separators and terminal controls.
-_encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 
 @attrs.frozen
@@ -60,7 +57,7 @@ class FileLog:
         self._seq += 1
         if event["seq"] != self._seq:
             event = {**event, "seq": self._seq}
-        self._write(f"{_encode(event)}\n".encode())
+        self._write(to_ascii(event) + b"\n")
 
     def close(self) -> None:
         self._file.close()

@@ -5,7 +5,6 @@ input raises anything else.
 """
 
 import json
-import marshal
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -50,11 +49,6 @@ class Failed(NamedTuple):
 
 
 Frame: TypeAlias = Ready | Printed | Called | Cancelled | Done | Failed
-
-
-def to_child(message: Any) -> bytes:
-    payload = marshal.dumps(message, 2)  # Later versions look for shared objects, which costs more than it saves.
-    return LENGTH.pack(len(payload)) + payload
 
 
 class FrameParser:

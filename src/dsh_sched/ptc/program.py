@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from dsh_sandbox.wire import EXIT_MEMORY, EXIT_TIMEOUT
+from dsh_sandbox.wire import EXIT_MEMORY, EXIT_TIMEOUT, host_frame
 
 from ..pipeline.call import Call
 from ..pipeline.execution import ToolRunContext
@@ -15,7 +15,6 @@ from ..scheduler.lifetime import Drivers
 from ..scheduler.order import Turn
 from ..tools.registry import RUN_CODE
 from ..values.content import ImageBlock, UserMessage
-from ..values.json import thaw
 from .connection import Connection
 from .frames import (
     Called,
@@ -27,7 +26,6 @@ from .frames import (
     Printed,
     ProtocolError,
     Ready,
-    to_child,
 )
 from .pool import START_SECONDS, Sandbox
 from .template import Child
@@ -91,7 +89,7 @@ class Program:
             async with self._drivers.open(self._driver) as nursery:
                 self._connection = Connection(child.socket, nursery, self._driver.hold)
                 try:
-                    self._connection.send(to_child(source))
+                    self._connection.send(host_frame(source))
                     ending = await self._converse()
                 finally:
                     self._connection.close()
@@ -155,7 +153,7 @@ class Program:
         number, result = self._numbers.pop(call), call.result
         del self._turns[number]
         if result.error is None:
-            self._reply(number, True, thaw(result.value))
+            self._reply(number, True, result.value)
         else:
             self._reply(number, False, (result.error.info and result.error.info.code, result.error.message))
         images = [block for block in result.content if type(block) is ImageBlock] if not result.is_error else []
@@ -167,7 +165,7 @@ class Program:
 
     def _reply(self, number: int, succeeded: bool, outcome: Any) -> None:
         self._parser.answered(number)
-        self._connection.send(to_child((number, succeeded, outcome)), more_coming=bool(self._turns))
+        self._connection.send(host_frame(number, succeeded, outcome), more_coming=bool(self._turns))
 
     def _abandon_sub_calls(self) -> None:
         for turn in self._turns.values():

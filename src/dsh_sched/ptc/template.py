@@ -67,8 +67,7 @@ class Template:
         with theirs:
             try:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT]
-                    + [json.dumps([theirs.fileno(), path, settings_of(config)])],
+                    [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, boot_arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,

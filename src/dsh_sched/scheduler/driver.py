@@ -67,6 +67,7 @@ class Driver:
         self._reason: object = None
         self._closed = False
         self._held = False
+        self._jobs_done = 0
         self._dirty = False  # Whether anything has changed since a worker last found nothing to do.
         self._refusal: ToolExecutionFailure | None = None  # Once set, the answer to every call not started.
         self._withdrawn: collections.deque[tuple[Turn[Call], ToolExecutionFailure]] = collections.deque()
@@ -206,9 +207,9 @@ class Driver:
     def _may_start(self) -> bool:
         return self._refusal is None and not self._held and self._log_backlog < self._rules.cap
 
-    async def _work(self) -> None:
+    async def _work(self, scope: trio.CancelScope) -> bool:
         """Do jobs until none can be done. Commits go first, so that what they change reaches the next call."""
-        order, journal, signal, done = self._order, self.origin.journal, self._signal, 0
+        order, journal, signal = self._order, self.origin.journal, self._signal
         while True:
             if signal is not None and signal._aborted:  # Another thread's abort takes a few steps to arrive.
                 self.abort(signal.reason)
@@ -223,17 +224,20 @@ class Driver:
                 call = self._log_queue.popleft()
                 job = self._log(call)
             elif self._may_start() and (turn := order.start(self._registry.version)):
-                call, job = turn.item, self._run(turn)
+                call, job = turn.item, self._run(turn, scope)
             elif not self._withdrawn:
                 self._dirty = False
-                return self._finish_if_drained()
+                self._finish_if_drained()
+                return True
             else:
                 continue
             self._dirty = True
             await Job(job, call.context, self._staff)
-            done += 1
-            if done % _JOBS_PER_STEP == 0:
+            self._jobs_done += 1
+            if self._jobs_done % _JOBS_PER_STEP == 0 and order.open:
                 await trio.lowlevel.cancel_shielded_checkpoint()
+            if call.signal._aborted and scope.cancel_called:
+                return False
 
     def _classify(self, call: Call) -> ToolExecutionMode:
         mode = call.context.run(call.mode, self.origin.site.layer.resolve(call.execution.name))
@@ -245,18 +249,18 @@ class Driver:
             turn.item.settle(refusal, reviewed=False)
             self._order.settle(turn)
 
-    async def _run(self, turn: Turn[Call]) -> None:
+    async def _run(self, turn: Turn[Call], scope: trio.CancelScope) -> None:
         call, mode = turn.item, turn.mode or EXCLUSIVE
         record.started(call, mode.kind, turn.waited_for)
         turn.waited_for = None
-        with trio.CancelScope() as call.cancel_scope:
-            admitted = await admit(call)
-            self._order.admitted()
-            self._dirty = True
-            if admitted:
-                record.stamp(call, "startedAt")
-                await dispatch(call, mode)
-                record.stamp(call, "endedAt")
+        call.cancel_scope = scope
+        admitted = await admit(call)
+        self._order.admitted()
+        self._dirty = True
+        if admitted:
+            record.stamp(call, "startedAt")
+            await dispatch(call, mode)
+            record.stamp(call, "endedAt")
         call.cancel_scope = None
         self._order.settle(turn)
         self._stop_if_failed(call)

@@ -86,10 +86,9 @@ def schemas_for(
     def nested(schema: dict[str, Any], definitions: dict[str, Any], owner: str) -> dict[str, Any]:
         """Move a foreign schema's definitions to the root, under names that cannot clash."""
         text = json.dumps([schema, definitions]).replace('"$ref": "#/$defs/', f'"$ref": "#/$defs/{owner}.')
-        moved: dict[str, Any]
         moved, definitions = json.loads(text)
         foreign.update({f"{owner}.{name}": node for name, node in definitions.items()})
-        return moved
+        return dict(moved)
 
     def custom(cls: Any) -> dict[str, Any]:
         if isinstance(cls, _Choice):

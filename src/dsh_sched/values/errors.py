@@ -6,16 +6,21 @@ import attrs
 
 from .json import JsonValue
 
-_string = attrs.validators.instance_of(str)
+
+def _plain(text: str) -> str:
+    """Exactly a ``str``, also for a member of a StrEnum. Anything else raises `TypeError`."""
+    if not isinstance(text, str):
+        raise TypeError(f"expected a string, not {type(text).__name__}")
+    return str.__str__(text)
 
 
 @attrs.frozen
 class ToolErrorInfo:
     """A failure's identity. ``reason`` is detail for the user and the log; the model is not shown it."""
 
-    name: str = attrs.field(validator=_string)
-    code: str = attrs.field(validator=_string)
-    reason: str | None = attrs.field(default=None, validator=attrs.validators.optional(_string))
+    name: str = attrs.field(converter=_plain)
+    code: str = attrs.field(converter=_plain)
+    reason: str | None = attrs.field(default=None, converter=attrs.converters.optional(_plain))
 
     def to_json(self) -> dict[str, str]:
         return attrs.asdict(self, filter=lambda _, value: value is not None)
@@ -23,7 +28,7 @@ class ToolErrorInfo:
 
 @attrs.frozen
 class ToolFailure:
-    message: str = attrs.field(validator=_string)
+    message: str = attrs.field(converter=_plain)
     info: ToolErrorInfo | None = attrs.field(
         default=None, validator=attrs.validators.optional(attrs.validators.instance_of(ToolErrorInfo))
     )
