@@ -1,0 +1,104 @@
+"""A mounted server: its tools in a scope, and whichever connection serves them now."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.abc
+import anyio.to_thread
+import mcp_types as types
+
+from .. import ToolDefinition
+from ._config import ServerConfig, logger
+from ._connection import Connection, McpError
+from ._text import printable
+from ._tools import Translator
+
+if TYPE_CHECKING:
+    from .. import Scope, aio
+
+_MAX_RETRY_SECONDS = 300
+
+
+class Link:
+    """It connects at once, but registers nothing before `start`."""
+
+    def __init__(self, name: str, config: ServerConfig, scope: "Scope | aio.Scope", tasks: anyio.abc.TaskGroup) -> None:
+        self.problems: dict[str, None] = {}
+        self._name = name
+        self._config = config
+        self._scope = scope
+        self._tasks = tasks
+        self._translator = Translator(name, config, self._call, self._report)
+        self._listed: list[ToolDefinition] = []
+        self._registered: dict[ToolDefinition, Callable[[], None]] = {}
+        self._is_open = False
+        self._connection = self._connect(None)
+
+    async def start(self) -> None:
+        is_up = await self._connection.is_usable()
+        self._is_open = True
+        self._register()
+        if not is_up:
+            self._report(f"it is unavailable: {self._connection.failure}")
+            self._tasks.start_soon(self._keep_trying)
+
+    def close(self) -> None:
+        self._is_open = False
+        self._listed = []
+        self._register()
+
+    def _connect(self, replaced: Connection | None) -> Connection:
+        connection = Connection(self._name, self._config, self._on_tools, self._report)
+        self._tasks.start_soon(connection.run, replaced)
+        return connection
+
+    async def _usable_connection(self) -> Connection:
+        """The present connection, or else one new one, which all who are waiting share."""
+        connection = self._connection
+        if await connection.is_usable():
+            return connection
+        if self._connection is connection and self._is_open:
+            self._connection = self._connect(connection)
+        connection = self._connection
+        if await connection.is_usable():
+            return connection
+        message = f"MCP server {self._name!r} is unavailable, so the call was not sent: {connection.failure}"
+        raise McpError(message, code="MCP_UNAVAILABLE")
+
+    async def _keep_trying(self) -> None:
+        """A server that has never listed a tool gets no call to reconnect it."""
+        delay = 1
+        while True:
+            await anyio.sleep(delay)
+            try:
+                await self._usable_connection()
+            except McpError:
+                delay = min(2 * delay, _MAX_RETRY_SECONDS)
+            else:
+                return
+
+    async def _call(self, tool: str, arguments: Mapping[str, Any]) -> types.CallToolResult:
+        return await (await self._usable_connection()).call(tool, dict(arguments))
+
+    async def _on_tools(self, tools: list[types.Tool]) -> None:
+        # Checking a thousand schemas would stall every other call.
+        self._listed = await anyio.to_thread.run_sync(self._translator.definitions, tools)
+        if self._is_open:
+            self._register()
+
+    def _register(self) -> None:
+        for definition in self._registered.keys() - self._listed:
+            self._registered.pop(definition)()
+        for definition in self._listed:
+            if definition not in self._registered:
+                try:
+                    self._registered[definition] = self._scope.register(definition)
+                except (ValueError, RuntimeError) as error:  # The name is taken, or the scope has closed.
+                    self._report(f"tool {definition.name!r} is left out: {error}")
+
+    def _report(self, problem: str) -> None:
+        problem = printable(f"MCP server {self._name!r}: {problem}")
+        if problem not in self.problems:
+            self.problems[problem] = None
+            logger.warning("%s", problem)

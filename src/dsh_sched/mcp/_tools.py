@@ -1,0 +1,137 @@
+"""A server's tools as definitions, and its results as values and content."""
+
+import json
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+import mcp_types as types
+
+from .. import (
+    ContentBlock,
+    FullSchema,
+    ImageBlock,
+    TextBlock,
+    ToolArgsError,
+    ToolDefinition,
+    ToolExecution,
+    ToolExecutionResult,
+    ToolExecutionToken,
+    ToolOutputDefinition,
+    ToolOutputError,
+    ToolRunContext,
+)
+from ._config import ServerConfig
+from ._connection import McpError
+
+_UNDECLARED = ToolOutputDefinition(
+    FullSchema({"type": ["string", "object"], "description": "Text, unparsed, unless the server sends a dict too."})
+)
+
+
+class Translator:
+    def __init__(
+        self,
+        server: str,
+        config: ServerConfig,
+        call: Callable[[str, Mapping[str, Any]], Awaitable[types.CallToolResult]],
+        report: Callable[[str], None],
+    ) -> None:
+        self._server = server
+        self._config = config
+        self._call = call
+        self._report = report
+        self._known: dict[str, tuple[types.Tool, ToolDefinition]] = {}
+        # A body gives only a value, so the server's own content waits here for the commit.
+        self._answers: dict[ToolExecutionToken, tuple[object, list[ContentBlock]]] = {}
+
+    def definitions(self, tools: Sequence[types.Tool]) -> list[ToolDefinition]:
+        """A tool that has not changed since the last list keeps its definition."""
+        config, known = self._config, {}
+        overridden = config.parallel if isinstance(config.parallel, Mapping) else ()
+        named = {*(config.include_tools or ()), *config.exclude_tools, *overridden}
+        for name in sorted(named - {tool.name for tool in tools}):
+            self._report(f"its config names {name!r}, but it has no such tool")
+        for tool in tools:
+            if tool.name in config.exclude_tools or not (
+                config.include_tools is None or tool.name in config.include_tools
+            ):
+                continue
+            if tool.name in known:
+                self._report(f"tool {tool.name!r} is listed twice; the first is used")
+            elif (before := self._known.get(tool.name)) and before[0] == tool:
+                known[tool.name] = before
+            else:
+                try:
+                    known[tool.name] = (tool, self._define(tool))
+                except ValueError as error:
+                    self._report(f"tool {tool.name!r} is left out: {error}")
+        self._known = known
+        return [definition for _, definition in known.values()]
+
+    def _define(self, tool: types.Tool) -> ToolDefinition:
+        async def execute(arguments: Mapping[str, Any], context: ToolRunContext) -> object:
+            try:
+                json.dumps(arguments, ensure_ascii=False).encode()
+            except UnicodeEncodeError:  # In the SDK's writer, this would end the connection.
+                raise ToolArgsError("invalid arguments: a lone surrogate cannot be sent to an MCP server") from None
+            result = await self._call(tool.name, arguments)
+            content = [_block(block) for block in result.content]
+            value = _value(tool, result, "\n".join(block.text for block in content if isinstance(block, TextBlock)))
+            self._answers[context.token] = (value, content)
+            return value
+
+        parallel = self._config.parallel
+        if isinstance(parallel, Mapping):
+            parallel = parallel.get(tool.name)
+        if parallel is None:
+            parallel = bool(tool.annotations and tool.annotations.read_only_hint)
+        return ToolDefinition(
+            f"{self._server}__{tool.name}",
+            tool.description or tool.title or "",
+            FullSchema(tool.input_schema),
+            _UNDECLARED if tool.output_schema is None else ToolOutputDefinition(FullSchema(tool.output_schema)),
+            execute,
+            is_concurrency_safe=parallel,
+            project_content=self._project,
+            finalize_content=self._forget,
+        )
+
+    def _project(self, execution: ToolExecution, result: ToolExecutionResult) -> list[ContentBlock] | None:
+        value, content = self._answers.get(execution.token, (None, []))
+        if result.is_error or not content or result.value != value:  # A wrapper may have redacted the value.
+            return None
+        has_text = any(isinstance(block, TextBlock) for block in content)
+        return content if has_text or value == "" else [*result.content, *content]
+
+    def _forget(self, execution: ToolExecution, result: ToolExecutionResult) -> None:
+        self._answers.pop(execution.token, None)
+
+
+def _value(tool: types.Tool, result: types.CallToolResult, text: str) -> object:
+    structured = result.structured_content
+    if not text and structured is not None:
+        text = json.dumps(structured, ensure_ascii=False)
+    if result.is_error:
+        raise McpError(text or "the tool failed and gave no reason", code="MCP_TOOL_ERROR")
+    if tool.output_schema is None:
+        return structured if isinstance(structured, dict) else text
+    if "structured_content" not in result.model_fields_set:
+        raise ToolOutputError(f"the tool declares an output schema, but gave only this text: {text}")
+    return structured
+
+
+def _block(block: types.ContentBlock) -> ContentBlock:
+    if isinstance(block, types.TextContent):
+        return TextBlock(block.text)
+    if isinstance(block, types.ImageContent):
+        return ImageBlock(block.mime_type, block.data)
+    if isinstance(block, types.ResourceLink):
+        return TextBlock(f"[resource {block.name}: {block.uri}]")
+    if isinstance(block, types.AudioContent):
+        return TextBlock(f"[{block.mime_type} audio, not shown]")
+    resource = block.resource
+    if isinstance(resource, types.TextResourceContents):
+        return TextBlock(resource.text)
+    if resource.mime_type and resource.mime_type.startswith("image/"):
+        return ImageBlock(resource.mime_type, resource.blob)
+    return TextBlock(f"[binary resource {resource.uri}, not shown]")

@@ -1,0 +1,92 @@
+"""The streams to one server, and words for the ways in which they fail."""
+
+import contextlib
+import os
+import sys
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TextIO, cast
+
+import anyio
+import httpx2
+from mcp import StdioServerParameters, stdio_client
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from ._config import ServerConfig
+from ._mount import open_task_group
+
+
+class Transport:
+    """Calls ``on_end`` as soon as the server's side closes, which the SDK tells only to a request."""
+
+    def __init__(self, config: ServerConfig, on_end: Callable[[], None]) -> None:
+        self._config = config
+        self._on_end = on_end
+        self._refusal = ""
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[tuple[Any, Any]]:
+        relayed, received = anyio.create_memory_object_stream[Any]()
+
+        async def relay(incoming: Any) -> None:
+            with relayed, contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                async for message in incoming:
+                    await relayed.send(message)
+                self._on_end()
+
+        with relayed, received:
+            async with self._streams() as (incoming, outgoing), open_task_group() as tasks:
+                tasks.start_soon(relay, incoming)
+                yield received, outgoing
+
+    def explain(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        command = self._config.command
+        if command is not None and isinstance(error, OSError):
+            advice = "; its arguments go in 'args'" if " " in command and error.filename == command else ""
+            return f"cannot start {command!r}: {error}{advice}"
+        if isinstance(error, httpx2.HTTPStatusError):  # Its text has the URL, which may hold a key.
+            return _status(error.response)
+        if isinstance(error.__cause__, httpx2.NetworkError):
+            return f"{error} ({error.__cause__})"
+        return f"{str(error) or type(error).__name__}{self._refusal and f' ({self._refusal})'}"
+
+    @contextlib.asynccontextmanager
+    async def _streams(self) -> AsyncIterator[tuple[Any, Any]]:
+        config = self._config
+        if config.url is None:
+            assert config.command is not None
+            process = StdioServerParameters(
+                command=os.path.expanduser(config.command),
+                args=list(config.args),
+                env=dict(config.env),
+                cwd=config.cwd and os.path.expanduser(config.cwd),
+            )
+            # A notebook's sys.stderr has no descriptor for a child to inherit.
+            async with stdio_client(process, cast(TextIO, sys.__stderr__)) as streams:
+                yield streams
+            return
+        headers = {name: value.strip() for name, value in config.headers.items()}
+        if config.sse:
+            async with sse_client(config.url, headers) as streams:
+                yield streams
+            return
+        # The config's own timeouts bound every wait.
+        http = httpx2.AsyncClient(headers=headers, timeout=None, event_hooks={"response": [self._note_status]})
+        async with (
+            http,
+            streamable_http_client(
+                config.url, http_client=http, max_sse_event_size=None, keep_open_on_network_error=True
+            ) as streams,
+        ):
+            yield streams
+
+    async def _note_status(self, response: httpx2.Response) -> None:
+        """The SDK's errors leave out the status, which is what tells a bad token from a bad address."""
+        if response.request.method == "POST":
+            self._refusal = _status(response) if response.is_error else ""
+
+
+def _status(response: httpx2.Response) -> str:
+    return f"HTTP {response.status_code} {response.reason_phrase}"
