@@ -1,0 +1,7 @@
+"""Ready-made policies. Each is added to a scope, covers the scopes below it, and returns its disposer."""
+
+from ._permissions import permissions
+from ._retry import retry
+from ._spill import spill
+
+__all__ = ["permissions", "retry", "spill"]

@@ -1,0 +1,204 @@
+"""``glob`` and ``grep``."""
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, TypedDict
+
+from msgspec import Meta
+
+from dsh_sched import (
+    Claims,
+    ContentBlock,
+    GenericCallView,
+    JsonValue,
+    SearchFileMatches,
+    SearchLineMatch,
+    SearchMatchesResultView,
+    SearchPathsResultView,
+    ToolDefinition,
+    ToolResult,
+    ToolRunContext,
+    tool,
+)
+
+from ._glob import MAX_PATTERN_CHARS, Glob, split_folder
+from ._listing import fitting, listing, measure, rows_of
+from ._regex import LineMatcher
+from ._root import Root, WorkspaceError
+from ._text import lines_of
+from ._walk import MAX_SECONDS, MAX_SKIPPED, SkippedPath, Walk
+
+_MAX_PATHS = 20_000
+_MAX_MATCHES = 5_000
+_MAX_LINE_CHARS = 500
+_MATCH_ROW = re.compile(r"(.*?):(\d+):(.*)")
+
+_Pattern = Annotated[str, Meta(min_length=1, max_length=MAX_PATTERN_CHARS)]
+_Truncated = Annotated[bool, "Whether the search stopped early, at its limit of results or of time."]
+_Skipped = Annotated[list[SkippedPath], f"The first {MAX_SKIPPED} places that could not be searched."]
+
+
+class FoundPaths(TypedDict):
+    paths: Annotated[list[str], "Relative to the workspace root."]
+    truncated: _Truncated
+    skipped: _Skipped
+
+
+class LineMatch(TypedDict):
+    path: str
+    line: int
+    text: Annotated[str, f"The line, or the {_MAX_LINE_CHARS} characters of it round the match."]
+
+
+class FoundLines(TypedDict):
+    matches: list[LineMatch]
+    truncated: _Truncated
+    skipped: _Skipped
+
+
+def glob_tool(root: Root) -> ToolDefinition:
+    def folder_of(pattern: str, path: str) -> str:
+        return root.resolve(os.path.join(root.resolve(path), split_folder(pattern)[0]))
+
+    def is_listed(link: str) -> bool:
+        try:
+            return not os.path.isdir(os.path.join(root.path, root.resolve(link)))
+        except WorkspaceError:
+            return False
+
+    @tool(
+        claims=lambda args: Claims(reads=[root.resource(folder_of(args["pattern"], args["path"]))]),
+        **_presented("paths", _printable),
+        present_call=lambda args: _call_card("Find", args),
+        present_result=_paths_card,
+    )
+    def glob(context: ToolRunContext, pattern: _Pattern, path: str = ".") -> FoundPaths:
+        """List the files that match a pattern, in order of name.
+
+        Wildcards do not enter .git, .venv, node_modules or caches; name such a folder to look inside it.
+
+        Args:
+            pattern: Such as `*.md` for one folder, `**/*` for all below it, or `src/**/*.{c,h}`.
+            path: The folder to start from, relative to the workspace root.
+        """
+        folder, wanted = folder_of(pattern, path), Glob.parse(split_folder(pattern)[1])
+        walk = Walk(root, context.signal)
+        files = (name for name, is_link in walk.files(folder, wanted) if not is_link or is_listed(name))
+        try:
+            paths = list(itertools.islice(files, _MAX_PATHS + 1))
+        except WorkspaceError as error:
+            # A folder in the pattern may be missing, which is no match. The one in path may not.
+            if error.code not in ("NOT_FOUND", "NOT_A_FOLDER") or not root.is_folder(root.resolve(path)):
+                raise
+            paths = []
+        truncated = walk.stopped or len(paths) > _MAX_PATHS
+        return FoundPaths(paths=paths[:_MAX_PATHS], truncated=truncated, skipped=walk.skipped)
+
+    return glob
+
+
+def grep_tool(root: Root) -> ToolDefinition:
+    def contents(walk: Walk, start: str, wanted: Glob) -> Iterator[tuple[str, bytes]]:
+        if not root.is_folder(start):
+            yield start, root.read(start)
+            return
+        for name, is_link in walk.files(start, wanted):
+            if is_link:
+                walk.skip(name, "SYMLINK")
+                continue
+            try:
+                yield name, root.read(name)
+            except WorkspaceError as error:
+                if error.code != "NOT_TEXT":
+                    walk.skip(name, error.code)
+
+    @tool(
+        claims=lambda args: Claims(reads=[root.resource(args["path"])]),
+        **_presented("matches", lambda match: f"{_printable(match['path'])}:{match['line']}:{match['text']}"),
+        present_call=lambda args: _call_card("Search for", args),
+        present_result=_matches_card,
+    )
+    def grep(
+        context: ToolRunContext,
+        pattern: _Pattern,
+        path: str = ".",
+        glob: Annotated[str, Meta(max_length=MAX_PATTERN_CHARS)] | None = None,
+        ignore_case: bool = False,
+    ) -> FoundLines:
+        """Find the lines of text files that match a regular expression.
+
+        It passes over binary files, and .git, .venv, node_modules and caches unless path or glob names them.
+
+        Args:
+            pattern: A Python regular expression, matched against each line.
+            path: The folder or file to search, relative to the workspace root.
+            glob: Search only such files: `*.py` at any depth, or `src/**/*.py` from path.
+            ignore_case: Let upper and lower case match each other.
+        """
+        matcher, walk = LineMatcher(pattern, ignore_case), Walk(root, context.signal)
+        files = contents(walk, root.resolve(path), Glob.parse(glob or "*", anywhere=True))
+        found = (match for name, data in files for match in _matches(name, data, matcher, walk))
+        matches = list(itertools.islice(found, _MAX_MATCHES + 1))
+        truncated = walk.stopped or len(matches) > _MAX_MATCHES
+        return FoundLines(matches=matches[:_MAX_MATCHES], truncated=truncated, skipped=walk.skipped)
+
+    return grep
+
+
+def _matches(name: str, data: bytes, matcher: LineMatcher, walk: Walk) -> Iterator[LineMatch]:
+    for number, line in enumerate(lines_of(data.decode("utf-8-sig", "replace")), 1):
+        if walk.must_stop():
+            return
+        if (column := matcher.find(line)) is not None:
+            start = max(0, min(column - _MAX_LINE_CHARS // 5, len(line) - _MAX_LINE_CHARS))
+            end = start + _MAX_LINE_CHARS
+            text = "[…]" * (start > 0) + line[start:end] + "[…]" * (end < len(line))
+            yield LineMatch(path=name, line=number, text=text)
+
+
+def _printable(path: str) -> str:
+    """A name with a line break in it must not pass for two results."""
+    return path if path.isprintable() else repr(path)
+
+
+def _presented(key: str, row_of: Callable[[Any], str]) -> dict[str, Any]:
+    """``render`` and ``presentation_meta`` for a search whose results are ``value[key]``."""
+
+    def render(args: Mapping[str, Any], value: Mapping[str, Any]) -> list[ContentBlock]:
+        rows, found, skipped = fitting(map(row_of, value[key])), len(value[key]), value["skipped"]
+        notes = [] if rows else ["No matches."]
+        if len(rows) < found:
+            notes.append(f"Truncated: showing {len(rows):,} of {found:,} {key}. Narrow the search to see the rest.")
+        if value["truncated"]:
+            notes.append(f"Truncated: the search stopped at {found:,} {key} or {MAX_SECONDS} s; there may be more.")
+        if skipped:
+            named = ", ".join(f"{place['path'][-100:]!r} ({place['reason']})" for place in skipped[:5])
+            notes.append(f"Not searched: {named}{' and more' * (len(skipped) > 5)}.")
+        return listing(rows, notes)
+
+    def meta(args: Mapping[str, Any], value: Mapping[str, Any]) -> JsonValue:
+        rows, found = fitting(map(row_of, value[key])), len(value[key])
+        return {"total": found, "truncated": value["truncated"] or len(rows) < found, **measure(rows)}
+
+    return {"render": render, "presentation_meta": meta}
+
+
+def _call_card(verb: str, args: Mapping[str, Any]) -> GenericCallView:
+    return GenericCallView(f"{verb} {args['pattern']}" + f" in {args['path']}" * (args["path"] != "."), "search")
+
+
+def _paths_card(args: Mapping[str, Any], result: ToolResult) -> SearchPathsResultView | None:
+    rows = rows_of(result)
+    return None if rows is None else SearchPathsResultView(rows, result.meta["truncated"], result.meta["total"])
+
+
+def _matches_card(args: Mapping[str, Any], result: ToolResult) -> SearchMatchesResultView | None:
+    if (rows := rows_of(result)) is None:
+        return None
+    files = [
+        SearchFileMatches(path, [SearchLineMatch(int(row[2]), row[3]) for row in group])
+        for path, group in itertools.groupby(filter(None, map(_MATCH_ROW.match, rows)), lambda row: row[1])
+    ]
+    return SearchMatchesResultView(files, result.meta["truncated"], result.meta["total"])

@@ -1,0 +1,66 @@
+"""One search's walk over a folder."""
+
+import posixpath
+import stat
+import time
+from collections.abc import Iterator
+from typing import Annotated, TypedDict
+
+from dsh_sched import AbortSignal
+
+from ._glob import Glob
+from ._root import Root, WorkspaceError
+
+MAX_SECONDS = 20
+MAX_SKIPPED = 100
+
+
+class SkippedPath(TypedDict):
+    path: str
+    reason: Annotated[str, "An error code, such as TOO_LARGE, or SYMLINK."]
+
+
+class Walk:
+    """It follows no link, so all that it reads is below the folder that its call has claimed."""
+
+    def __init__(self, root: Root, signal: AbortSignal) -> None:
+        self._root = root
+        self._signal = signal
+        self._deadline = time.monotonic() + MAX_SECONDS
+        self.stopped = False
+        self.skipped: list[SkippedPath] = []
+
+    def must_stop(self) -> bool:
+        self.stopped = self.stopped or self._signal.aborted or time.monotonic() > self._deadline
+        return self.stopped
+
+    def skip(self, name: str, reason: str) -> None:
+        if len(self.skipped) < MAX_SKIPPED:
+            self.skipped.append(SkippedPath(path=name, reason=reason))
+
+    def files(self, folder: str, glob: Glob) -> Iterator[tuple[str, bool]]:
+        """The name of each matching file or link, in order, and whether it is a link."""
+        stack = self._children(folder, glob)
+        while stack and not self.must_stop():
+            name, kind, below = stack.pop()
+            if kind != stat.S_IFDIR:
+                yield name, kind == stat.S_IFLNK
+                continue
+            try:
+                stack += self._children(name, below)
+            except WorkspaceError as error:
+                self.skip(name, error.code)
+
+    def _children(self, folder: str, glob: Glob) -> list[tuple[str, int, Glob]]:
+        """Those that may match, last first."""
+        children = []
+        for leaf, kind in self._root.entries(folder):
+            if self.must_stop():
+                break
+            name = leaf if folder == "." else posixpath.join(folder, leaf)
+            if kind == stat.S_IFDIR:
+                if below := glob.below(leaf):
+                    children.append((name, kind, below))
+            elif kind and glob.matches(leaf):
+                children.append((name, kind, glob))
+        return sorted(children, key=lambda child: child[0], reverse=True)
