@@ -23,7 +23,7 @@ from pydantic import ValidationError
 
 from .. import ToolError
 from ._config import ServerConfig
-from ._mount import open_task_group
+from ._tasks import open_task_group
 from ._transport import Transport
 
 _PROBE_SECONDS = 10
@@ -221,7 +221,8 @@ class Connection:
 
 async def _list_tools(client: Client) -> list[types.Tool]:
     tools: list[types.Tool] = []
-    cursor, seen = None, set()
+    cursor: str | None = None
+    seen: set[str | None] = set()
     while cursor not in seen:
         seen.add(cursor)
         try:

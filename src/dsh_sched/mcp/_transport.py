@@ -11,9 +11,10 @@ import httpx2
 from mcp import StdioServerParameters, stdio_client
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError
 
 from ._config import ServerConfig
-from ._mount import open_task_group
+from ._tasks import open_task_group
 
 
 class Transport:
@@ -46,6 +47,8 @@ class Transport:
         if command is not None and isinstance(error, OSError):
             advice = "; its arguments go in 'args'" if " " in command and error.filename == command else ""
             return f"cannot start {command!r}: {error}{advice}"
+        if command is not None and isinstance(error, ConnectionClosedError):
+            return "its process exited"
         if isinstance(error, httpx2.HTTPStatusError):  # Its text has the URL, which may hold a key.
             return _status(error.response)
         if isinstance(error.__cause__, httpx2.NetworkError):

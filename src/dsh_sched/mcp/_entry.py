@@ -1,14 +1,12 @@
-"""`mount`."""
+"""`mount` and `serve`. The SDK is optional and slow to import, so they import it only when they run."""
 
 import contextlib
 import importlib.util
 from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING
 
-import anyio
-import anyio.abc
-
 from ._config import ServerConfig, check_names
+from ._tasks import open_task_group
 
 if TYPE_CHECKING:
     from .. import Scope, aio
@@ -29,8 +27,7 @@ async def mount(scope: "Scope | aio.Scope", servers: Mapping[str, ServerConfig])
     if not servers:
         yield []
         return
-    if importlib.util.find_spec("mcp") is None:
-        raise ModuleNotFoundError('MCP servers need the mcp extra: pip install ".[mcp]"', name="mcp")
+    _require_sdk()
     from ._link import Link
 
     async with open_task_group() as tasks:
@@ -44,16 +41,18 @@ async def mount(scope: "Scope | aio.Scope", servers: Mapping[str, ServerConfig])
             yield [problem for link in links for problem in link.problems]
 
 
-@contextlib.asynccontextmanager
-async def open_task_group() -> AsyncIterator[anyio.abc.TaskGroup]:
-    """Background tasks, cancelled when the block ends. A lone exception comes out as itself."""
-    try:
-        async with anyio.create_task_group() as tasks:
-            yield tasks
-            tasks.cancel_scope.cancel()
-        return
-    except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1:
-            raise
-        (error,) = group.exceptions
-    raise error
+async def serve(scope: "Scope", *, stdin: int, stdout: int) -> None:
+    """Be an MCP server on two file descriptors, under Trio, until the input ends. Nothing else may write to ``stdout``.
+
+    Calls run in an agent below ``scope`` whose approver asks the client. At the end, or on cancellation, they are
+    aborted and drained. A blocked read or write is then abandoned, so use neither descriptor again.
+    """
+    _require_sdk()
+    from ._server import serve_descriptors
+
+    await serve_descriptors(scope, stdin, stdout)
+
+
+def _require_sdk() -> None:
+    if importlib.util.find_spec("mcp") is None:
+        raise ModuleNotFoundError('MCP needs the mcp extra: pip install ".[mcp]"', name="mcp")

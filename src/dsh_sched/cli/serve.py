@@ -1,0 +1,59 @@
+"""``dsh-sched serve``: an MCP server on standard input and output."""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import signal
+from typing import Any
+
+import trio
+
+from dsh_sched.mcp import serve
+
+from .errors import InputError, complain
+from .session import add_session_flags, open_session
+from .streams import reserved_stdout
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "serve",
+        help="offer the tools to an MCP client, on standard input and output",
+        description="Be an MCP server on stdio. In the default mode, ptc, the client gets run_code over all the tools.",
+    )
+    add_session_flags(parser)
+    parser.set_defaults(handler=_handle)
+
+
+def _handle(args: argparse.Namespace) -> int:
+    if importlib.util.find_spec("mcp") is None:
+        raise InputError('serve needs the mcp extra: pip install ".[mcp]"')
+    # A tool, or a process that it starts, must neither eat a request nor write among the answers.
+    stdin = os.dup(0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    with reserved_stdout() as output:
+        return trio.run(_serve, args, stdin, output.fileno())
+
+
+async def _serve(args: argparse.Namespace, stdin: int, stdout: int) -> int:
+    code = 0
+    lifetime, token = trio.CancelScope(), trio.lowlevel.current_trio_token()
+
+    def stop(number: int, frame: object) -> None:
+        nonlocal code
+        code = 128 + number
+        with contextlib.suppress(trio.RunFinishedError):
+            token.run_sync_soon(lifetime.cancel)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    with lifetime:
+        async with open_session(args, mode="ptc", approver=None) as scope:
+            try:
+                await serve(scope, stdin=stdin, stdout=stdout)
+            except* SystemExit:
+                complain("a tool called sys.exit(), which stopped the server")
+                code = 1
+    return code
