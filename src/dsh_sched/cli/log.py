@@ -1,0 +1,86 @@
+"""``dsh-sched log``: show, repair or draw an event log."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from dsh_sched.log import repair_log
+
+from .errors import InputError
+from .escaping import escape, one_line
+from .streams import reserved_stdout
+from .user_tools import load_tools
+
+_CARD_LINES = 20
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser("log", help="show, repair or draw an event log")
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+    def add_action(name: str, summary: str, handler: object) -> Any:
+        action = actions.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        action.add_argument("file", metavar="FILE", help="the event log")
+        action.set_defaults(handler=handler)
+        return action
+
+    show = add_action("show", "replay the calls and sub-calls as cards, without running any", _show)
+    show.add_argument(
+        "--tools", metavar="FILE.py", action="append", default=[], help="use this file's presenters too; repeatable"
+    )
+    show.add_argument("--full", action="store_true", help=f"do not cut arguments and results at {_CARD_LINES} lines")
+    add_action("repair", "drop a torn last line, and answer each call that a crash left open", _repair)
+    trace = add_action("trace", "draw the calls on a timeline", _trace)
+    trace.add_argument(
+        "-o", "--output", metavar="OUT", required=True, help="a .html page, or a .json file in Chrome's trace format"
+    )
+
+
+def _show(args: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from dsh_sched.workspace import workspace_tools
+
+    from .trace import replay, transcript
+
+    with reserved_stdout() as output:
+        tools = [*workspace_tools(".", write=True, shell=True), *(t for path in args.tools for t in load_tools(path))]
+        by_name = {tool.name: tool for tool in tools}
+        console, is_terminal, is_empty = Console(file=output, soft_wrap=True), output.isatty(), True
+        for line in transcript(replay(args.file), by_name, None if args.full else _CARD_LINES):
+            is_empty = False
+            if is_terminal:
+                console.print(line)
+            else:
+                print(line.plain, file=output)
+        if is_empty:
+            print("The log has no calls.", file=output)
+    return 0
+
+
+def _repair(args: argparse.Namespace) -> int:
+    report = repair_log(args.file)
+    if report.torn_bytes:
+        print(f"Dropped a torn last line ({report.torn_bytes:,} bytes).")
+    for event in report.answered:
+        data = event["data"]
+        call = one_line(f"{data.get('subCallId') or data['callId']} ({data['name']})")
+        print(f"Answered {call} with {data['error']['code']}.")
+    if not (report.torn_bytes or report.answered):
+        print("The log is sound; there was nothing to repair.")
+    return 0
+
+
+def _trace(args: argparse.Namespace) -> int:
+    from .trace import chrome_trace, replay, timeline_page
+
+    output = Path(args.output)
+    suffix = output.suffix.lower()
+    if suffix not in (".html", ".json"):
+        raise InputError(f"-o {args.output}: name a .html file for a page, or a .json file for Chrome's trace format")
+    if output.exists() and output.samefile(args.file):
+        raise InputError(f"-o {args.output}: that is the log itself; name another file")
+    calls = list(replay(args.file))
+    output.write_text(timeline_page(calls, Path(args.file).name) if suffix == ".html" else chrome_trace(calls), "utf-8")
+    print(f"Wrote {escape(args.output)}")
+    return 0

@@ -1,0 +1,238 @@
+"""Gathers a log's events into calls, each with its sub-calls and the phases that it went through."""
+
+import itertools
+import json
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal, NamedTuple
+
+import attrs
+import msgspec
+
+from dsh_sched import ToolResult, content_from_json
+from dsh_sched.log import Event, read_log
+
+from ..cards import content_text
+from ..errors import InputError
+
+_Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # What a date can show, which also keeps out NaN.
+_PhaseKind = Literal["queued", "policy", "approval", "running", "commit", "unknown"]
+_STARTS = ("tool/call", "tool/ptc-dispatch-start")
+_RESULTS = ("tool/result", "tool/ptc-dispatch")
+_KNOWN = {"tool/requested", "approval/asked", "approval/decided", "batch/aborted", *_STARTS, *_RESULTS}
+_PREVIEW_CHARS = 2_000
+
+
+class _Error(msgspec.Struct):
+    code: str
+    reason: str | None = None
+
+
+class _Data(msgspec.Struct, rename="camel"):
+    """The fields of every known event. The reader has checked that each event has those that it needs."""
+
+    uid: str = ""
+    call_id: str = ""
+    sub_call_id: str = ""
+    name: str = ""
+    batch: str | None = None
+    agent: str | None = None
+    parent_uid: str | None = None
+    calls: "list[_Data]" = []
+    arguments: Any = None
+    raw_arguments: str | None = None
+    mode: str | None = None
+    waited_for: str | None = None
+    queued_at: _Time | None = None
+    started_at: _Time | None = None
+    ended_at: _Time | None = None
+    outcome: str | None = None
+    is_error: bool = False
+    content: list[Any] = []
+    error: _Error | None = None
+    meta: Any = None
+    repaired: bool = False
+
+
+class _Event(msgspec.Struct):
+    time: _Time
+    data: _Data
+
+
+class Phase(NamedTuple):
+    kind: _PhaseKind
+    start: float
+    end: float
+
+
+@attrs.define(eq=False)
+class LoggedBatch:
+    agent: str | None
+    aborted_at: float | None = None
+
+
+@attrs.define(eq=False)
+class LoggedCall:
+    """What the log says of one call. ``order`` sorts it among its siblings."""
+
+    uid: str
+    call_id: str
+    name: str
+    batch: LoggedBatch
+    order: tuple[float, int]
+    phases: list[Phase]
+    arguments: Any = None
+    mode: str | None = None
+    waited_for: str | None = None
+    approval: str | None = None
+    result: ToolResult | None = None
+    code: str | None = None
+    reason: str | None = None
+    sub_calls: "list[LoggedCall]" = attrs.Factory(list)
+
+    @property
+    def start(self) -> float:
+        return self.phases[0].start
+
+    @property
+    def end(self) -> float:
+        return self.phases[-1].end
+
+    @property
+    def status(self) -> str:
+        if self.result is None:
+            return "no result"
+        return self.code or ("error" if self.result.is_error else "ok")
+
+    def previews(self) -> tuple[str, str]:
+        """The start of the arguments and of the result's text."""
+        arguments = self.arguments
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
+        return _clip(arguments), _clip(content_text(self.result.content) if self.result else "")
+
+    def advance(self, time: float, kind: _PhaseKind | None = None) -> None:
+        """End the current phase at this time, and begin one of ``kind``, if given."""
+        current = self.phases[-1]
+        time = max(time, current.start)
+        self.phases[-1] = current._replace(end=time)
+        if kind is not None:
+            self.phases.append(Phase(kind, time, time))
+
+
+@attrs.define(eq=False)
+class _Family:
+    """A call that has no parent in the log, and how many of it and its descendants lack a result."""
+
+    root: LoggedCall
+    unanswered: int = 0
+
+
+def replay(path: str) -> Iterator[LoggedCall]:
+    """Yield each outermost call once it and its sub-calls have results, and last those that the log leaves open.
+
+    It holds only the open calls and their sub-calls.
+    """
+    state = _Replay()
+    for event in read_log(path):
+        if event["type"] in _KNOWN and (call := state.apply(event["type"], _checked(event, path))):
+            yield call
+    yield from state.leftovers()
+
+
+def walk(calls: Iterable[LoggedCall]) -> Iterator[tuple[LoggedCall, int]]:
+    """Each call and its depth, in the order of submission, with sub-calls under their parent."""
+    stack = [(call, 0) for call in _last_first(calls)]
+    while stack:
+        call, depth = stack.pop()
+        yield call, depth
+        stack += [(sub_call, depth + 1) for sub_call in _last_first(call.sub_calls)]
+
+
+class _Replay:
+    def __init__(self) -> None:
+        self._open: dict[str, tuple[LoggedCall, _Family]] = {}
+        self._batches: weakref.WeakValueDictionary[str | None, LoggedBatch] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._time = 0.0
+
+    def apply(self, kind: str, event: _Event) -> LoggedCall | None:
+        """Returns the outermost call that this event completes, if any."""
+        data, self._time = event.data, event.time
+        if kind == "tool/requested":
+            for listed in data.calls:
+                self._call(msgspec.structs.replace(listed, batch=data.batch, agent=data.agent))
+        elif kind == "batch/aborted":
+            if batch := self._batches.get(data.batch):
+                batch.aborted_at = event.time
+        elif kind in _STARTS:
+            call = self._call(data)
+            call.mode, call.waited_for = data.mode, data.waited_for
+            call.arguments = data.arguments if data.raw_arguments is None else data.raw_arguments
+            call.advance(event.time, "policy")
+        elif kind in _RESULTS:
+            return self._answer(self._call(data), data)
+        elif data.uid in self._open:
+            call = self._call(data)
+            call.approval = data.outcome or "asked"
+            call.advance(event.time, "approval" if kind == "approval/asked" else "policy")
+        return None
+
+    def leftovers(self) -> Iterable[LoggedCall]:
+        for call, _ in self._open.values():
+            self._cut_short(call)
+        return dict.fromkeys(family.root for _, family in self._open.values())
+
+    def _call(self, data: _Data) -> LoggedCall:
+        if data.uid not in self._open:
+            batch = self._batches.setdefault(data.batch, LoggedBatch(data.agent))
+            queued = self._time if data.queued_at is None else data.queued_at
+            parent, family = self._open.get(data.parent_uid or "", (None, None))
+            # A sub-call is first logged as it starts, and claims may let it start ahead of an earlier one.
+            order = (0.0 if parent is None else queued, next(self._numbers))
+            phases = [Phase("queued", queued, queued)]
+            call = LoggedCall(data.uid, data.sub_call_id or data.call_id, data.name, batch, order, phases)
+            if parent is not None:
+                parent.sub_calls.append(call)
+            family = family or _Family(call)
+            family.unanswered += 1
+            self._open[data.uid] = call, family
+        return self._open[data.uid][0]
+
+    def _answer(self, call: LoggedCall, data: _Data) -> LoggedCall | None:
+        call.result = ToolResult(content_from_json(data.content), data.is_error, data.meta)
+        if data.error is not None:
+            call.code, call.reason = data.error.code, data.error.reason
+        if data.repaired:
+            self._cut_short(call)
+        else:
+            if data.started_at is not None:
+                call.advance(data.started_at, "running")
+            if data.ended_at is not None:
+                call.advance(data.ended_at, "commit")
+            call.advance(self._time)
+        _, family = self._open.pop(call.uid)
+        family.unanswered -= 1
+        return None if family.unanswered else family.root
+
+    def _cut_short(self, call: LoggedCall) -> None:
+        """Only a result says when the body ran, so all that follows admission or approval is unknown."""
+        if call.phases[-1].kind == "policy":
+            call.phases[-1] = call.phases[-1]._replace(kind="unknown")
+        call.advance(self._time)
+
+
+def _checked(event: Event, path: str) -> _Event:
+    try:
+        return msgspec.convert(event, _Event)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}, event {event['seq']}: damaged: {error}") from None
+
+
+def _last_first(calls: Iterable[LoggedCall]) -> list[LoggedCall]:
+    return sorted(calls, key=lambda call: call.order, reverse=True)
+
+
+def _clip(text: str) -> str:
+    extra = len(text) - _PREVIEW_CHARS
+    return text if extra <= 0 else f"{text[:_PREVIEW_CHARS]}… [{extra:,} more characters]"

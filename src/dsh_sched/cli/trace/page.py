@@ -1,0 +1,91 @@
+"""The timeline as one HTML file. A log's text reaches the page only as JSON, which the script shows as text."""
+
+import base64
+import bisect
+import hashlib
+import importlib.resources
+import json
+import string
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..escaping import escape, one_line
+from .calls import LoggedBatch, LoggedCall, walk
+
+
+def timeline_page(calls: Sequence[LoggedCall], title: str) -> str:
+    folder = importlib.resources.files(__package__)
+    html, style, script = ((folder / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+    data = json.dumps({"title": one_line(title), **_timeline(calls)}, separators=(",", ":"))
+    return string.Template(html).substitute(
+        style=style,
+        style_hash=_digest(style),
+        script=script,
+        script_hash=_digest(script),
+        data=data.replace("<", "\\u003c"),
+    )
+
+
+class _BusyClock:
+    """Milliseconds during which some call was open, so that a wait for the model or the next run takes no room."""
+
+    def __init__(self, calls: Iterable[LoggedCall]) -> None:
+        self._starts: list[float] = []
+        self._ends: list[float] = []
+        self._elapsed: list[float] = []
+        for start, end in sorted((call.start, call.end) for call in calls):
+            if self._ends and start <= self._ends[-1]:
+                self._ends[-1] = max(self._ends[-1], end)
+            else:
+                self._elapsed.append(self._elapsed[-1] + self._ends[-1] - self._starts[-1] if self._ends else 0.0)
+                self._starts.append(start)
+                self._ends.append(end)
+
+    def __call__(self, time: float) -> float:
+        stretch = max(bisect.bisect_right(self._starts, time) - 1, 0)
+        return round((self._elapsed[stretch] + min(time, self._ends[stretch]) - self._starts[stretch]) * 1000, 3)
+
+
+def _timeline(calls: Sequence[LoggedCall]) -> dict[str, Any]:
+    # Batches that ran side by side are drawn one below the other.
+    groups: dict[LoggedBatch, list[LoggedCall]] = {}
+    for call in sorted(calls, key=lambda call: call.order):
+        groups.setdefault(call.batch, []).append(call)
+    rows = [row for group in groups.values() for row in walk(group)]
+    clock = _BusyClock(call for call, _ in rows)
+    row_numbers = {call.uid: number for number, (call, _) in enumerate(rows)}
+    batch_numbers: dict[LoggedBatch, int] = {}
+    batches: list[dict[str, Any]] = []
+    drawn: list[dict[str, Any]] = []
+    for call, depth in rows:
+        batch = call.batch
+        if batch not in batch_numbers:
+            batch_numbers[batch] = len(batches)
+            aborted_at = None if batch.aborted_at is None else clock(batch.aborted_at)
+            batches.append({"agent": batch.agent and one_line(batch.agent), "time": call.start, "abort": aborted_at})
+        arguments, text = call.previews()
+        texts = {
+            "id": call.call_id,
+            "name": call.name,
+            "status": call.status,
+            "mode": call.mode,
+            "approval": call.approval,
+            "reason": call.reason,
+            "arguments": arguments,
+            "text": text,
+        }
+        drawn.append(
+            {
+                **{name: escape(value) for name, value in texts.items() if value},
+                "failed": call.result is None or call.result.is_error,
+                "depth": depth,
+                "batch": batch_numbers[batch],
+                "waitedFor": row_numbers.get(call.waited_for or ""),
+                "phases": [(phase.kind, clock(phase.start), clock(phase.end)) for phase in call.phases],
+            }
+        )
+    return {"batches": batches, "calls": drawn}
+
+
+def _digest(source: str) -> str:
+    return base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
