@@ -75,7 +75,8 @@ def _call_lines(view: ToolCallView) -> Iterator[Text]:
                 yield from _lines(raw if isinstance(raw, str) else json.dumps(raw, ensure_ascii=False, default=repr))
             yield from _lines(content_text(view.content or ()))
             for place in view.locations or ():
-                yield from _lines(place.path if place.line is None else f"{place.path}:{place.line}", "dim")
+                if place.path not in view.title:
+                    yield from _lines(place.path if place.line is None else f"{place.path}:{place.line}", "dim")
         case TerminalCallView():
             yield from _lines(view.description, "dim")
             yield from _lines(view.cwd and f"in {view.cwd}", "dim")

@@ -1,23 +1,100 @@
-"""The user's files as text."""
+"""The user's files as text and as JSON, with errors that name the file and the line."""
 
+import difflib
+import json
+import re
 import sys
+from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
+
+import attrs
 
 from .errors import InputError
 
 STDIN = "-"
+_SPACE = re.compile(r"[ \t\r\n]*")
 
 
-def label(path: str) -> str:
-    """What messages call the file."""
-    return "standard input" if path == STDIN else path
+@attrs.frozen
+class Source:
+    """A file's text, under the name that messages call it by."""
+
+    name: str
+    text: str
+
+    def error(self, problem: str, position: int | None = None) -> InputError:
+        """An error about the file, or about the line that holds the character at ``position``."""
+        line = "" if position is None else f", line {self.text.count(chr(10), 0, position) + 1}"
+        return InputError(f"{self.name}{line}: {problem}")
+
+    def json_values(self) -> Iterator[tuple[int, Any]]:
+        """Each value of a JSON or JSON Lines file, with its position."""
+        position = self._skip_space(0)
+        while position < len(self.text):
+            value, end = self._decode(position)
+            yield position, value
+            position = self._skip_space(end)
+
+    def json_items(self, position: int, count: int) -> Iterator[tuple[int, Any]]:
+        """Each item of the array that `json_values` found at ``position``, with its own position."""
+        for _ in range(count):
+            start = self._skip_space(position + 1)
+            item, end = self._decode(start)
+            yield start, item
+            position = self._skip_space(end)
+
+    def _skip_space(self, position: int) -> int:
+        space = _SPACE.match(self.text, position)
+        assert space is not None
+        return space.end()
+
+    def _decode(self, position: int) -> tuple[Any, int]:
+        try:
+            return _DECODER.raw_decode(self.text, position)
+        except json.JSONDecodeError as error:
+            rest = self.text[error.pos :].strip()
+            found = repr(rest.splitlines()[0][:30]) if rest else "the end of the file"
+            raise self.error(f"not valid JSON: {error.msg.removesuffix(' at')} at {found}", error.pos) from None
+        except ValueError as error:
+            raise self.error(str(error), position) from None
+        except RecursionError:
+            raise self.error("the JSON is nested too deeply", position) from None
 
 
-def read_text(path: str) -> str:
-    """The UTF-8 text of a file, or of standard input for ``-``, without its byte order mark."""
+def read_source(path: str) -> Source:
+    """A UTF-8 file, or standard input for ``-``, without its byte order mark and with Unix line ends."""
+    name = "standard input" if path == STDIN else path
     data = sys.stdin.buffer.read() if path == STDIN else Path(path).read_bytes()
     try:
-        return data.decode("utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{label(path)}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{name}, line {line}: this is not UTF-8 text; save the file as UTF-8") from None
+    source = Source(name, re.sub(r"\r\n?", "\n", text))
+    if "\0" in source.text:
+        raise source.error("this is not text, or not UTF-8: it holds a zero byte", source.text.index("\0"))
+    return source
+
+
+def suggestion(key: str, known: Collection[str]) -> str:
+    """For a key that is not ``known``: the likeliest that is, or else all of them."""
+    key = key.lower()
+    close = (
+        difflib.get_close_matches(key, known, cutoff=0.75)
+        or [name for name in known if key.startswith(name) or key.endswith(name)]
+        or difflib.get_close_matches(key, known)
+    )
+    return f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice in one object")
+    return members
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)

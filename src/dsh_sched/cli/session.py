@@ -2,16 +2,18 @@
 
 import argparse
 import contextlib
-from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
+import difflib
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
 
-from dsh_sched import Agent, Approver, ToolPresentationMode, open_runtime
-from dsh_sched.log import Event, FileLog, LogSink
+from dsh_sched import Agent, Approver, Scope, ToolPresentationMode, open_runtime
+from dsh_sched.log import FileLog
+from dsh_sched.mcp import ServerConfig, mount
 
-from .errors import InputError
+from .config import POLICIES, Config, blaming, read_config, read_mcp_config
+from .errors import InputError, complain
 from .user_tools import load_tools
-
-__all__ = ["add_session_flags", "load_tools", "open_session"]
 
 
 def add_session_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,50 +23,105 @@ def add_session_flags(parser: argparse.ArgumentParser) -> None:
     add("--write", action="store_true", help="add write_file and edit_file")
     add("--shell", action="store_true", help="add shell, which is not confined to the root")
     add("--tools", metavar="FILE.py", action="append", default=[], help="add this file's @tool functions; repeatable")
-    add("--config", metavar="dsh.toml", help="read limits, policies and MCP servers from this file")
-    add("--mcp-config", metavar="FILE", help="mount the servers of this mcpServers JSON file")
+    add("--config", metavar="dsh.toml", action=_Once, help="read limits, policies and MCP servers from this file")
+    add("--mcp-config", metavar="FILE", action="append", default=[], help="mount this mcpServers JSON; repeatable")
     add("--log", metavar="PATH", help="append every call and result to this event log")
     add("--mode", choices=("native", "ptc", "both"), help="offer tools directly, only through run_code, or both ways")
+    add("--verbose", action="store_true", help="print the traceback when a tool raises")
+
+
+class _Once(argparse.Action):
+    """A second config must not take the place of the first, and so drop its rules, unseen."""
+
+    def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: object, *_: object) -> None:
+        if getattr(args, self.dest) is not None:
+            parser.error(f"{self.option_strings[0]} can be given only once")
+        setattr(args, self.dest, value)
 
 
 @contextlib.asynccontextmanager
 async def open_session(
-    args: argparse.Namespace,
-    *,
-    mode: ToolPresentationMode,
-    approver: Approver | None,
-    observer: LogSink | None = None,
+    args: argparse.Namespace, *, mode: ToolPresentationMode, approver: Approver | None
 ) -> AsyncIterator[Agent]:
     """Yield a scope with the tools, policies, MCP servers and log that the flags and the config ask for.
 
-    ``mode`` is the command's default: ``--mode``, and then the config's ``mode``, come before it. ``observer``
-    gets each event after the log has it. Raises `InputError` for a bad flag or file. A user's tool may print,
-    so a command whose standard output is spoken for enters `streams.reserved_stdout` first.
+    ``mode`` is the command's default: ``--mode``, and then the config's ``mode``, come before it. Raises
+    `InputError` for a bad flag or file. A user's tool may print, so a command whose standard output is spoken
+    for enters `streams.reserved_stdout` first.
     """
     from dsh_sched.workspace import workspace_tools
 
-    if not Path(args.root).is_dir():
-        raise InputError(f"--root {args.root}: there is no such folder")
-    tools = [tool for path in args.tools for tool in load_tools(path)]
     async with contextlib.AsyncExitStack() as stack:
-        sinks = [] if observer is None else [observer]
-        if args.log:
-            sinks.insert(0, stack.enter_context(FileLog(args.log)))
-        runtime = await stack.enter_async_context(
-            open_runtime(mode=args.mode or mode, log=_Tee(sinks) if sinks else None)
-        )
+        stack.enter_context(_showing_warnings(args.verbose))
+        if not os.path.isdir(args.root):
+            raise InputError(f"--root {args.root}: there is no such folder")
+        config = Config() if args.config is None else read_config(args.config)
+        servers = _all_servers(config, args.mcp_config)
+        tools = [(path, tool) for path in args.tools for tool in load_tools(path)]
+
+        log_path = config.log if args.log is None else args.log
+        log = None if log_path is None else stack.enter_context(FileLog(log_path, fsync=config.log_fsync))
+        options = {**config.runtime, "mode": args.mode or config.runtime.get("mode", mode)}
+        with blaming(config.source):
+            runtime = await stack.enter_async_context(open_runtime(**options, log=log, sandbox=config.sandbox))
         for tool in workspace_tools(args.root, write=args.write, shell=args.shell):
             runtime.register(tool)
+
+        # One scope down, so that a user's tool can take the place of a workspace tool.
         scope = runtime.agent("cli", approver=approver)
-        for tool in tools:
-            scope.register(tool)
+        for name, arguments in config.policies.items():
+            with blaming(config.source, name):
+                stack.callback(POLICIES[name](scope, **arguments))
+        for path, tool in tools:
+            try:
+                scope.register(tool)
+            except ValueError as error:
+                raise InputError(f"{path}: {error}") from None
+        try:
+            await stack.enter_async_context(mount(scope, servers))
+        except (ModuleNotFoundError, ValueError) as error:
+            raise InputError(str(error)) from None
+        _warn_of_typos(config, scope)
         yield scope
 
 
-class _Tee:
-    def __init__(self, sinks: Sequence[LogSink]) -> None:
-        self._sinks = sinks
+def _all_servers(config: Config, paths: list[str]) -> Mapping[str, ServerConfig]:
+    servers = dict(config.servers)
+    for path in paths:
+        for name, server in read_mcp_config(path).items():
+            if servers.setdefault(name, server) != server:
+                raise InputError(f"{path}: another file sets up MCP server {name!r} differently; rename or remove one")
+    return servers
 
-    def append(self, event: Event) -> None:
-        for sink in self._sinks:
-            sink.append(event)
+
+def _warn_of_typos(config: Config, scope: Scope) -> None:
+    """A misspelt name in a rule leaves its tool unguarded. A rule for a tool that is only absent is normal."""
+    for kind in ("deny", "ask"):
+        for name in config.policies.get("permissions", {}).get(kind, ()):
+            if scope.get(name) is None and not set(name) & set("*?["):
+                names = [schema.name for schema in scope.schemas()]
+                for close in difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.85):
+                    complain(f"{config.source.name}: {kind} names {name!r}, which is no tool; did you mean {close!r}?")
+
+
+class _Complaints(logging.Handler):
+    def __init__(self, verbose: bool) -> None:
+        super().__init__(logging.WARNING)
+        self._verbose = verbose
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._verbose:
+            complain(self.format(record))
+        else:
+            cause = record.exc_info and record.exc_info[0]
+            complain(record.getMessage() + (f" {cause.__name__}; --verbose shows where" if cause else ""))
+
+
+@contextlib.contextmanager
+def _showing_warnings(verbose: bool) -> Iterator[None]:
+    """Python's own last-resort handler would print tracebacks, and a tool's text unescaped."""
+    previous, logging.lastResort = logging.lastResort, _Complaints(verbose)
+    try:
+        yield
+    finally:
+        logging.lastResort = previous

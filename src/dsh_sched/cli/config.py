@@ -1,0 +1,148 @@
+"""``dsh.toml`` and ``mcpServers`` JSON. Keys are the library's own arguments, and the library judges their values."""
+
+import contextlib
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import attrs
+import tomli
+
+from dsh_sched import SandboxConfig, open_runtime, policies
+from dsh_sched.mcp import ServerConfig, parse_servers
+
+from .errors import InputError
+from .reading import Source, read_source, suggestion
+
+POLICIES: Mapping[str, Callable[..., Callable[[], None]]] = {
+    "permissions": policies.permissions,
+    "retry": policies.retry,
+    "spill": policies.spill,
+}
+_TOP = ""
+_TABLES = ("sandbox", *POLICIES, "mcp")
+
+
+def _arguments(function: Callable[..., object]) -> list[str]:
+    return [name for name in inspect.signature(function).parameters if name not in ("scope", *_TABLES)]
+
+
+KEYS = {
+    _TOP: [*_arguments(open_runtime), "log_fsync", *_TABLES],
+    "sandbox": _arguments(SandboxConfig),
+    **{name: _arguments(policy) for name, policy in POLICIES.items()},
+}
+# The library takes any iterable, path or truth value for these, so a wrong TOML type would pass for another.
+_LISTS = ("allow", "ask", "deny", "preload", "tools")
+_PATHS = ("directory", "log")
+_SWITCHES = ("log_fsync", "ordered_sub_calls")
+_FLAGS = ("root", "shell", "tools", "write")
+
+
+@attrs.frozen
+class Config:
+    """``runtime`` has arguments of `open_runtime`, and ``policies`` those of each policy that is asked for."""
+
+    source: Source = attrs.Factory(lambda: Source("", ""))
+    runtime: Mapping[str, Any] = attrs.Factory(dict)
+    log: str | None = None
+    log_fsync: bool = False
+    sandbox: SandboxConfig = attrs.Factory(SandboxConfig)
+    policies: Mapping[str, Mapping[str, Any]] = attrs.Factory(dict)
+    servers: Mapping[str, ServerConfig] = attrs.Factory(dict)
+
+
+def read_config(path: str) -> Config:
+    source = read_source(path)
+    try:
+        document = tomli.loads(source.text)
+    except tomli.TOMLDecodeError as error:
+        raise source.error(f"not valid TOML: {error.msg}", error.pos) from None
+    except (RecursionError, ValueError) as error:
+        raise source.error(f"not valid TOML: {error}") from None
+    folder = os.path.dirname(path)
+    top = _checked(source, folder, _TOP, document)
+    tables = {name: _checked(source, folder, name, top.pop(name)) for name in KEYS if name in top}
+    if "retry" in tables and "tools" not in tables["retry"]:
+        raise _error(source, _TOP, "retry", "[retry] needs tools, a list of the tools that are safe to run again")
+    with blaming(source, "sandbox"):
+        sandbox = SandboxConfig(**tables.pop("sandbox", {}))
+    servers = _servers(source, top.pop("mcp", {}))
+    log, log_fsync = top.pop("log", None), top.pop("log_fsync", False)
+    return Config(source, top, log, log_fsync, sandbox, tables, servers)
+
+
+def read_mcp_config(path: str) -> dict[str, ServerConfig]:
+    """The servers of another client's file, whose other settings are its own."""
+    source = read_source(path)
+    match [value for _, value in source.json_values()]:
+        case [{"mcpServers": servers} | {"servers": servers} | {"mcp": {"servers": servers}}]:
+            return _servers(source, servers)
+    raise source.error('it must be one JSON object, with the servers under the key "mcpServers"')
+
+
+@contextlib.contextmanager
+def blaming(source: Source, table: str = _TOP) -> Iterator[None]:
+    """Turn the library's refusal of a value into an error at the key that it names."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        key = next((word for word in re.findall(r"\w+", str(error)) if word in KEYS[table]), "")
+        raise _error(source, table, key, f"[{table}] {error}" if table else str(error)) from None
+
+
+def _checked(source: Source, folder: str, table: str, values: dict[str, Any]) -> dict[str, Any]:
+    """The table's values, with paths made relative to the file's ``folder``."""
+    for key, value in values.items():
+        if key not in KEYS[table]:
+            place = f" in [{table}]" if table else ""
+            raise _error(source, table, key, f"unknown key {key!r}{place}; {_advice(table, key)}")
+        if wanted := _wanted_type(key, value):
+            raise _error(source, table, key, f"{key} must be {wanted}, not {value!r:.80}")
+    return {
+        key: os.path.join(folder, os.path.expanduser(value)) if key in _PATHS else value
+        for key, value in values.items()
+    }
+
+
+def _wanted_type(key: str, value: object) -> str | None:
+    if key in _TABLES and not isinstance(value, dict):
+        return f"a table, written [{key}]"
+    if key in _LISTS and not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+        return 'a list of strings, such as ["a", "b"]'
+    if key in _PATHS and not (isinstance(value, str) and value.strip() and "\0" not in value):
+        return "a path, in quotes"
+    if key in _SWITCHES and not isinstance(value, bool):
+        return "true or false, without quotes"
+    return None
+
+
+def _advice(table: str, key: str) -> str:
+    if table == _TOP and key in _FLAGS:
+        return f"use the flag --{key}"
+    for other, keys in KEYS.items():
+        if key in keys:
+            return f"it belongs in [{other}]" if other else "it belongs at the top of the file, above every table"
+    return suggestion(key, KEYS[table])
+
+
+def _servers(source: Source, entries: Any) -> dict[str, ServerConfig]:
+    try:
+        return parse_servers(entries)
+    except ValueError as error:
+        server = re.match(r"MCP server '(.+?)':", str(error))
+        found = server and re.search(rf'"{re.escape(server[1])}"\s*:|\bmcp\."?{re.escape(server[1])}\b', source.text)
+        raise source.error(str(error), found.start() if found else None) from None
+
+
+def _error(source: Source, table: str, key: str, problem: str) -> InputError:
+    """TOML parsers keep no positions, so the line is the first where the key is set after the table is named."""
+    position = 0
+    for name in filter(None, (table, key)):
+        setting = re.compile(rf"""^[^#\n]*?(?<![\w-]){re.escape(name)}["']?[ \t]*[\].=]""", re.MULTILINE)
+        if not (found := setting.search(source.text, position)):
+            return source.error(problem)
+        position = found.start()
+    return source.error(problem, position)

@@ -1,0 +1,226 @@
+"""What ``run`` shows: a card for each finished call and, on a terminal, the calls that are under way."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TextIO
+
+import attrs
+import trio
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from dsh_sched import (
+    DiffResultView,
+    GenericCallView,
+    GenericResultView,
+    Scope,
+    ToolCallView,
+    ToolExecution,
+    ToolExecutionResult,
+    ToolExecutionToken,
+    call_view,
+    result_view,
+)
+
+from .cards import call_card, call_title, content_text, result_card
+from .escaping import escape, one_line
+
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+_FRAME_SECONDS = 0.08
+_SUB_CALLS_SHOWN = 8
+_CALL_LINES = 6
+_RESULT_LINES = 30
+
+
+@attrs.define(eq=False)
+class _Row:
+    """One call. Of its finished sub-calls it keeps a count and the last few, since there may be very many."""
+
+    execution: ToolExecution
+    started: float | None = None
+    ended: float | None = None
+    result: ToolExecutionResult | None = None
+    open: dict[ToolExecutionToken, "_Row"] = attrs.Factory(dict)
+    recent: collections.deque["_Row"] = attrs.Factory(lambda: collections.deque(maxlen=_SUB_CALLS_SHOWN))
+    finished: int = 0
+    failed: int = 0
+
+    @property
+    def view(self) -> ToolCallView:
+        execution = self.execution
+        return call_view(execution.scope.get(execution.name), execution.name, execution.arguments)
+
+    def heading(self, now: float) -> Text:
+        execution, result = self.execution, self.result
+        if result is None:
+            mark = (_SPINNER[int(now / _FRAME_SECONDS) % len(_SPINNER)], "cyan")
+        else:
+            mark = ("✗", "red") if result.is_error else ("✓", "green")
+        parts = [Text(one_line(execution.name, 60), "bold")]
+        if execution.parent is None:
+            parts.insert(0, Text(one_line(execution.call_id, 40), "dim"))
+        if (view := self.view).title != execution.name:
+            parts.append(call_title(view))
+        elif execution.parent is not None:
+            parts.append(Text(one_line(call_card(view, max_lines=1).plain, 60)))
+        if result is not None and result.error is not None and result.error.info is not None:
+            parts.append(Text(one_line(result.error.info.code, 40), "red"))
+        if self.started is not None:
+            seconds = (self.ended or now) - self.started
+            parts.append(Text(f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s", "dim"))
+        return Text.assemble(mark, " ", Text("  ").join(filter(None, parts)))
+
+    def sub_calls(self, now: float) -> Iterator[Text]:
+        if self.finished > len(self.recent):
+            yield Text(f"  {self.finished:,} sub-calls ended, {self.failed:,} failed; the last are:", "dim")
+        for row in (*self.recent, *self.open.values()):
+            for line in (row.heading(now), *row.sub_calls(now)):
+                yield Text.assemble("  ", line)
+
+
+class Display:
+    """Cards go to ``output``, unless it is ``None``, and the live view to standard error, if that is a terminal.
+
+    A terminal gets each card as its call commits. A pipe gets all at the end, so that a slow or departed
+    reader cannot disturb the calls. With ``bare``, a pipe gets the results' text alone.
+    """
+
+    def __init__(self, output: TextIO | None, *, bare: bool) -> None:
+        self._output = None if output is None else Console(file=output, soft_wrap=True)
+        self._on_terminal = output is not None and output.isatty()
+        self._bare = bare
+        self._errors = Console(stderr=True)
+        self._live: Live | None = None
+        self._asking = False
+        self._expected = 0
+        self._rows: dict[ToolExecutionToken, _Row] = {}
+        self._unprinted: list[_Row] = []
+        self.stopping = False
+
+    def watch(self, scope: Scope, count: int) -> None:
+        """Follow the ``count`` calls that ``scope`` is about to run."""
+        self._expected = count
+        scope.on("tools/execute", self._dispatch, prepend=True)
+        scope.on("tools/result", self._commit)
+
+    async def animate(self) -> None:
+        """Redraw until cancelled."""
+        try:
+            while True:
+                if not self._asking:
+                    self._print_early()
+                    self._draw()
+                await trio.sleep(_FRAME_SECONDS)
+        finally:
+            self._erase()
+
+    @contextlib.contextmanager
+    def quiet(self) -> Iterator[None]:
+        """Leave the terminal to a question."""
+        self._erase()
+        self._print_early()
+        self._asking = True
+        try:
+            yield
+        finally:
+            self._asking = False
+
+    def print_cards(self) -> None:
+        """Print the cards that are due."""
+        rows, self._unprinted = self._unprinted, []
+        if self._output is None or not rows:
+            return
+        self._erase()
+        for row in rows:
+            assert row.result is not None
+            if self._bare and not self._on_terminal:
+                print(escape(content_text(row.result.content)), file=self._output.file)
+            else:
+                self._output.print(self._card(row, row.result))
+
+    async def _dispatch(
+        self, execution: ToolExecution, next: Callable[[], Awaitable[ToolExecutionResult]]
+    ) -> ToolExecutionResult:
+        row = self._row(execution)
+        row.started, row.ended, row.result = row.started or time.monotonic(), None, None  # A retry comes again.
+        try:
+            row.result = await next()
+            return row.result
+        finally:
+            row.ended = time.monotonic()
+
+    def _commit(self, execution: ToolExecution, result: ToolExecutionResult) -> None:
+        row = self._row(execution)
+        row.result = result
+        del self._rows[execution.token]
+        if execution.parent is None:
+            self._expected -= 1
+            self._unprinted.append(row)
+        elif parent := self._rows.get(execution.parent):
+            del parent.open[execution.token]
+            parent.recent.append(row)
+            parent.finished += 1
+            parent.failed += result.is_error
+
+    def _row(self, execution: ToolExecution) -> _Row:
+        if execution.token not in self._rows:
+            self._rows[execution.token] = _Row(execution)
+            if execution.parent in self._rows:
+                self._rows[execution.parent].open[execution.token] = self._rows[execution.token]
+        return self._rows[execution.token]
+
+    def _card(self, row: _Row, result: ToolExecutionResult) -> Text:
+        execution, now = row.execution, time.monotonic()
+        view = result_view(execution.scope.get(execution.name), execution.arguments, result)
+        heading = row.heading(now)
+        if view.title and view.title != row.view.title:
+            heading.append(f"  {one_line(str(view.title))}")
+        # A diff says it all, and the file of a bare program is at hand.
+        said = self._bare or isinstance(view, DiffResultView)
+        asked = Text() if said else call_card(row.view, max_lines=_CALL_LINES)
+        if isinstance(row.view, GenericCallView):
+            asked.stylize("dim")
+        answer = result_card(view, result.content, max_lines=_RESULT_LINES if self._is_cut else None)
+        if result.is_error and isinstance(view, GenericResultView):
+            answer.stylize("red")
+        lines = [heading, *_indented(asked), *row.sub_calls(now), *([answer] if self._bare else _indented(answer))]
+        return Text("\n").join(lines)
+
+    @property
+    def _is_cut(self) -> bool:
+        return self._on_terminal and not self._bare
+
+    def _print_early(self) -> None:
+        if self._on_terminal:
+            self.print_cards()
+
+    def _draw(self) -> None:
+        if not self._errors.is_interactive:
+            return
+        now = time.monotonic()
+        rows = [row for row in self._rows.values() if row.execution.parent is None]
+        room = max(1, self._errors.height - 3)
+        running = [row for row in rows if row.result is None]
+        shown = rows if len(rows) <= room else running[:room]
+        lines = [line for row in shown for line in (row.heading(now), *row.sub_calls(now))][:room]
+        if self.stopping:
+            lines.append(Text("Stopping: waiting for the running calls to end. Ctrl-\\ quits at once.", "yellow"))
+        elif waiting := self._expected - len(rows):
+            lines.append(Text(f"  {waiting:,} waiting", "dim"))
+        if self._live is None:
+            self._live = Live(console=self._errors, auto_refresh=False, transient=True)
+            self._live.start()
+            self._errors.show_cursor()  # Or a quit would leave it hidden.
+        self._live.update(Text("\n", no_wrap=True, overflow="ellipsis").join(lines), refresh=True)
+
+    def _erase(self) -> None:
+        if self._live is not None:
+            self._live.stop()
+            self._live = None
+
+
+def _indented(card: Text) -> list[Text]:
+    return [Text.assemble("    ", line) for line in card.split(allow_blank=True)] if card else []
