@@ -1,0 +1,82 @@
+"""``dsh-sched stress``: the testing kit, turned on the scheduler itself."""
+
+import argparse
+import collections
+import itertools
+import time
+from typing import Any
+
+from .errors import InputError
+
+_RUNS_PER_SCENARIO = 25
+_RUNS_PER_PROGRAM = 10  # Each starts a sandbox.
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "stress",
+        help="cancel generated scenarios, and check the scheduler's promises",
+        description="Cancel generated scenarios at seeded steps, and check every run. Exit with 1 on a violation.",
+    )
+    parser.add_argument("--runs", type=int, default=1_000, metavar="N", help="cancelled runs to make (default: 1000)")
+    parser.add_argument("--seed", type=int, default=0, metavar="S", help="the first scenario's seed (default: 0)")
+    parser.add_argument("--replay", metavar="SCHEDULE", help="make only the run that a violation named")
+    parser.set_defaults(handler=_stress)
+
+
+def _stress(args: argparse.Namespace) -> int:
+    from dsh_sched.testing import CancellationFailure
+
+    if args.runs < 1:
+        raise InputError(f"--runs must be at least 1, not {args.runs}")
+    try:
+        print(_explore(args.runs, args.seed) if args.replay is None else _replay(args.replay))
+    except CancellationFailure as failure:
+        print(f"Violation: {failure}\n  or: dsh-sched stress --replay={failure.replay}")
+        return 1
+    return 0
+
+
+def _explore(wanted: int, first_seed: int) -> str:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from dsh_sched.testing import check_cancellation
+    from dsh_sched.testing.generated import generate
+
+    outcomes: collections.Counter[str] = collections.Counter()
+    runs = with_programs = 0
+    began, console = time.monotonic(), Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("Cancelling", total=wanted)
+        for seed in itertools.count(first_seed):
+            scenario = generate(seed)
+            sample = min(_RUNS_PER_PROGRAM if scenario.has_programs else _RUNS_PER_SCENARIO, wanted - runs)
+            report = check_cancellation(scenario, seed=seed, orders=1, sample=sample, **scenario.options)
+            runs += report.runs
+            with_programs += report.runs * scenario.has_programs
+            outcomes.update(report.outcomes)
+            progress.update(bar, completed=runs)
+            if runs == wanted:
+                break
+    return "\n".join(
+        [
+            f"No violation in {runs:,} cancelled runs, {with_programs:,} of them with sandboxed programs.",
+            f"Scenarios {first_seed} to {seed} took {time.monotonic() - began:.0f} s. Their calls' results:",
+            *(f"{count:>11,}  {code}" for code, count in outcomes.most_common()),
+        ]
+    )
+
+
+def _replay(text: str) -> str:
+    from dsh_sched.testing import check_cancellation
+    from dsh_sched.testing.generated import generate
+    from dsh_sched.testing.trial import Schedule
+
+    try:
+        scenario = generate(Schedule.parse(text).seed)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    check_cancellation(scenario, replay=text, **scenario.options)
+    return f"No violation in {text}."

@@ -1,0 +1,209 @@
+"""The scheduler's promises, stated over a trace. Each check yields the name of a broken one, and the evidence.
+
+They are written from the documented contract and share no code with the scheduler.
+"""
+
+import itertools
+import math
+import posixpath
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+import trio
+
+from .. import Claims, Deny, ToolError, ToolExecutionFailure
+from . import trace
+from .loop import is_cancelled
+from .trace import BatchTrace, CallTrace, Span, code_of
+
+Breaches: TypeAlias = Iterator[tuple[str, str]]
+
+_ABORT_CODES = ("ABORTED", "ABORTED_BEFORE_DISPATCH")
+_READS_EVERYTHING = Claims(reads=["/"])
+
+
+def after_run(batch: BatchTrace, grace_seconds: float) -> Breaches:
+    calls = batch.in_order()
+    for call in calls:
+        if len(call.results) != 1:
+            yield "one result per call", f"tools/result fired {len(call.results)} times for {call}"
+            return
+    if batch.returned is not None:
+        if batch.ordered and sorted(map(id, batch.returned)) != sorted(id(call.results[0]) for call in calls):
+            yield "one result per call", f"the batch's {len(batch.returned)} results are not its {len(calls)} calls'"
+        if batch.cancelled_with_calls_open:
+            yield "cancellation goes on", "a batch returned normally from inside a cancelled scope"
+    for call in calls:
+        yield from _stages(call, grace_seconds)
+        yield from _abort(call)
+    for earlier, later in itertools.combinations(calls, 2):
+        yield from _pair(earlier, later)
+    if batch.ordered and batch.returned not in (None, [call.results[0] for call in calls]):
+        yield "commit order", "the batch's results are not in call order"
+    for name, stages, limit in (
+        ("the cap", trace.RUN, batch.cap),
+        ("one admission at a time", trace.ADMIT, 1),
+        ("one commit at a time", trace.COMMIT, 1),
+    ):
+        if crowd := _crowd(calls, stages, limit):
+            yield name, f"{', '.join(map(str, crowd))} overlapped, and the limit is {limit}"
+    if batch.stop_on_error:
+        failed = min((call.committed for call in calls if call.results[0].is_error), default=math.inf)
+        for call in calls:
+            if failed < call.started < math.inf:
+                yield "stop on error", f"{call} started after a failure had committed"
+
+
+def when_idle(batch: BatchTrace) -> Breaches:
+    """Every task is waiting for the clock, so all that the scheduler could do, it must have done."""
+    calls = [call for call in batch.in_order() if not call.results]
+    for call in calls:
+        for body in call.of(trace.BODY) if call.is_doomed() and call.is_in(trace.BODY) else ():
+            if body.is_open and not (body.signal and body.signal.aborted and body.probe and is_cancelled(body.probe)):
+                yield "abort reaches the body", f"{call} was aborted, and its body has not been told"
+    if not any(call.is_in(*trace.COMMIT) for call in calls):
+        for call in calls[:1] if batch.ordered else calls:
+            if call.started < math.inf and not call.is_in(*trace.RUN):
+                yield "no needless wait", f"{call} had ended, and nothing stood in the way of its commit"
+    if (call := _next_to_start(batch, calls)) and call.kept_waiting_at is None:
+        call.kept_waiting_at = trio.current_time()  # Judged after the run: a refused call never shows that it started.
+
+
+def _next_to_start(batch: BatchTrace, uncommitted: list[CallTrace]) -> CallTrace | None:
+    if (
+        sum(call.is_in(*trace.RUN) for call in uncommitted) >= batch.cap
+        or any(call.is_in(*trace.ADMIT, trace.LOG_LISTENER) for call in batch.calls.values())
+        or any(call.mode is None for call in uncommitted)
+    ):
+        return None
+    unfinished: list[CallTrace] = []
+    for call in uncommitted:
+        is_waiting = not call.spans
+        if call.is_exclusive:
+            return call if is_waiting and call is uncommitted[0] else None
+        may_pass = _claims(call) is not _READS_EVERYTHING or all(other.spans for other in unfinished)
+        if is_waiting and may_pass and not any(_conflict(other, call) for other in unfinished):
+            return call
+        if is_waiting or call.is_in(*trace.RUN):
+            unfinished.append(call)
+    return None
+
+
+def _stages(call: CallTrace, grace_seconds: float) -> Breaches:
+    for span in call.of(*trace.RUN):
+        if span.end > call.committed:
+            yield "started work is drained", f"{call} committed before its {span.stage} had ended"
+    if call.committed > call.batch.left:
+        yield "started work is drained", f"{call} committed after its batch had returned"
+    if call.kept_waiting_at is not None and call.mode is not None and call.started < math.inf:
+        yield "no needless wait", f"{call} could have started at {call.kept_waiting_at:g} s"
+    finalized, projected = len(call.of(trace.FINALIZE)), len(call.of(trace.PROJECT))
+    if finalized > 1 or (call.has_hooks and not finalized):
+        yield "finalize_content once", f"it ran {finalized} times for {call}"
+    must_review = call.has_hooks and bool(call.of(trace.BODY)) and not any(map(_raised, call.of(trace.WRAPPER)))
+    if not must_review <= projected <= (call.started < math.inf):
+        yield "review what entered policy", f"project_content ran {projected} times for {call}"
+    for stage in (trace.POST_EXECUTE, trace.LOG_LISTENER):
+        for outermost in call.of(stage)[:1]:
+            if _was_cancelled(outermost) and outermost.ended_at < call.batch.opened_at + grace_seconds - 1e-9:
+                yield "commits are shielded", f"a {stage} listener of {call} was cut off within the grace period"
+
+
+def _abort(call: CallTrace) -> Breaches:
+    running, result = call.of(*trace.RUN), call.results[0]
+    if running and running[0].doomed_at_start:
+        yield "no start after abort", f"{call} entered policy after the abort"
+    bodies = call.of(trace.BODY)
+    for body in bodies:
+        if _began_doomed(call, body):
+            yield "no start after abort", f"the body of {call} started after the abort"
+    if call.aborted_unasked and call.batch.program is None:
+        yield "no abort without cause", f"{call} was aborted, though neither it nor its batch was"
+    code, last = code_of(result), max(running, key=lambda span: span.end, default=None)
+    if not result.is_error and call.of(trace.FINALIZE, trace.RESULT)[0].doomed_at_start:
+        yield "right abort code", f"{call} committed a success after the abort"
+    if code not in _ABORT_CODES or any(_raised_code(span) == code for span in call.spans):
+        return
+    if (call.has_hooks or not running) and (code == "ABORTED") != bool(bodies):
+        yield "right abort code", f"{call} got {code}, and its body {'had' if bodies else 'had not'} been invoked"
+    if last and _failed_by_itself(call, last) and not any(map(_was_cancelled, call.of(trace.POST_EXECUTE))):
+        yield "right abort code", f"{code} took the place of the failure that {call} got from its {last.stage}"
+
+
+def _began_doomed(call: CallTrace, body: Span) -> bool:
+    """A thread shows itself some time after it is started, so it is judged by the event before."""
+    if not body.in_thread:
+        return body.doomed_at_start
+    before = call.spans[call.spans.index(body) - 1]
+    return before.doomed_at_end if before.end < body.start else before.doomed_at_start
+
+
+def _failed_by_itself(call: CallTrace, span: Span) -> bool:
+    outcome = span.outcome
+    if span.stage == trace.BODY and _was_cancelled(span):
+        return not span.doomed_at_end and call.batch.program is None  # It timed out.
+    if isinstance(outcome, ToolExecutionFailure):
+        return code_of(outcome) not in _ABORT_CODES
+    if span.stage == trace.APPROVER:
+        return outcome == "rejected"
+    return isinstance(outcome, (Exception, Deny)) or (span.stage == trace.GUARD and outcome is not None)
+
+
+def _pair(earlier: CallTrace, later: CallTrace) -> Breaches:
+    if earlier.batch.ordered and later.committed < earlier.committed:
+        yield "commit order", f"{later} committed before {earlier}"
+    ran = earlier.extent(trace.RUN)
+    if later.started == math.inf:
+        return
+    if (later.is_exclusive or (earlier.is_exclusive and ran)) and later.started < earlier.committed:
+        yield "barriers", f"{later} started before {earlier} had committed"
+    elif ran and earlier.mode and later.mode:
+        if _conflict(earlier, later) and later.started < ran[1]:
+            yield "claims", f"{later} started before {earlier}, with which it conflicts, had ended"
+        if later.started < ran[0] and _claims(earlier) is _claims(later) is _READS_EVERYTHING:
+            yield "admission order", f"{later} was admitted before {earlier}"
+
+
+def _crowd(calls: Iterable[CallTrace], stages: tuple[str, ...], limit: int) -> list[CallTrace]:
+    """The first calls to be in these stages together, more than ``limit`` of them."""
+    extents = sorted(((extent, call) for call in calls if (extent := call.extent(stages))), key=lambda pair: pair[0])
+    inside: dict[CallTrace, float] = {}
+    for (start, end), call in extents:
+        inside = {other: until for other, until in inside.items() if until > start} | {call: end}
+        if len(inside) > limit:
+            return list(inside)
+    return []
+
+
+def _claims(call: CallTrace) -> Claims:
+    return (call.mode and call.mode.claims) or _READS_EVERYTHING
+
+
+def _conflict(one: CallTrace, other: CallTrace) -> bool:
+    return any(
+        _covers(written, used) or _covers(used, written)
+        for writer, user in ((_claims(one), _claims(other)), (_claims(other), _claims(one)))
+        for written in writer.writes
+        for used in (*user.reads, *user.writes)
+    )
+
+
+def _covers(outer: str, inner: str) -> bool:
+    above, below = ([part for part in posixpath.normpath(f"/{name}").split("/") if part] for name in (outer, inner))
+    return below[: len(above)] == above
+
+
+def _was_cancelled(span: Span) -> bool:
+    outcome = span.outcome
+    if isinstance(outcome, BaseExceptionGroup):
+        return outcome.split(trio.Cancelled)[1] is None
+    return isinstance(outcome, trio.Cancelled)
+
+
+def _raised(span: Span) -> bool:
+    return isinstance(span.outcome, BaseException) and not _was_cancelled(span)
+
+
+def _raised_code(span: Span) -> str | None:
+    """A composite tool may hand on the code of a nested call."""
+    return span.outcome.code if isinstance(span.outcome, ToolError) else None

@@ -1,0 +1,116 @@
+"""`check_cancellation`: every schedule of a scenario in turn."""
+
+import collections
+import contextlib
+import linecache
+import logging
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from .trace import code_of
+from .trial import WAYS, Scenario, Schedule, Trial
+
+
+class CancellationFailure(AssertionError):
+    """A run broke ``invariant``. ``way`` and ``step`` are ``None`` if it did so without being cancelled."""
+
+    def __init__(self, invariant: str, evidence: str, trial: Trial) -> None:
+        schedule, was_cancelled = trial.schedule, trial.moment is not None
+        self.invariant = invariant
+        self.way = schedule.way if was_cancelled else None
+        self.step = schedule.step if was_cancelled else None
+        self.seed = schedule.seed
+        self.replay = str(schedule)
+        self.waiting = [f"{file}:{line}" for file, line, _ in trial.waiting]
+        lines = [f'"{invariant}" does not hold: {evidence}']
+        if self.way is None:
+            lines.append("  nothing was cancelled")
+        else:
+            lines.append(f"  cancelled {WAYS[self.way]} at step {self.step}, {trial.moment}")
+        for file, line, function in dict.fromkeys(trial.waiting):
+            lines += [f"  waiting at {file}:{line}, in {function}", f"    {linecache.getline(file, line).strip()}"]
+        super().__init__("\n".join([*lines, f'  run it again with replay="{self.replay}"']))
+
+
+@attrs.frozen
+class CancellationReport:
+    """What a check covered. ``runs`` counts the cancelled runs, and ``outcomes`` their results by code."""
+
+    runs: int
+    outcomes: Mapping[str, int]
+
+
+def check_cancellation(
+    scenario: Scenario,
+    *,
+    seed: int = 0,
+    orders: int = 3,
+    sample: int | None = None,
+    replay: str | None = None,
+    **runtime_options: Any,
+) -> CancellationReport:
+    """Run ``await scenario(runtime)`` whole, then cancelled at each step in each way, with a new runtime each time.
+
+    It does so under ``orders`` task orders, seeded from ``seed`` upwards. ``sample`` limits the cancelled runs of
+    each order to a seeded choice. ``replay`` runs only the schedule that a failure named. Other keywords go to
+    `open_runtime`. Raises `CancellationFailure` at the first broken invariant. Call it outside Trio.
+    """
+    __tracebackhide__ = True
+    for name, count in (("orders", orders), ("sample", 1 if sample is None else sample)):
+        if type(count) is not int or count < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
+    if "log" in runtime_options:
+        raise TypeError("the kit keeps the log, in order to check it; leave out log=")
+    outcomes: collections.Counter[str] = collections.Counter()
+    runs = 0
+
+    def run(schedule: Schedule) -> Trial:
+        __tracebackhide__ = True
+        nonlocal runs
+        trial = Trial(scenario, schedule, runtime_options)
+        breach = trial.run()
+        if breach and breach[0] == "no descriptor left" and schedule.way is None:
+            trial = Trial(scenario, schedule, runtime_options)  # A library may open one on first use, and keep it.
+            breach = trial.run()
+        if breach:
+            raise CancellationFailure(*breach, trial) from trial.error
+        if schedule.way is None and not trial.calls:
+            raise ValueError("the scenario made no tool call through the runtime that it was given")
+        if trial.moment is not None:
+            runs += 1
+            results = [call.results[0] for call in trial.calls]
+            outcomes.update(code_of(result) or ("error" if result.is_error else "ok") for result in results)
+        return trial
+
+    if replay is not None:
+        run(Schedule.parse(replay))
+    else:
+        with _without_warnings():
+            for order in range(seed, seed + orders):
+                for schedule in _schedules(run(Schedule(order)), sample):
+                    run(schedule)
+    return CancellationReport(runs, dict(outcomes))
+
+
+def _schedules(whole: Trial, sample: int | None) -> list[Schedule]:
+    seed = whole.schedule.seed
+    ways = [way for way in WAYS if way != "call" or whole.spies.has_submitted]
+    schedules = [Schedule(seed, way, step) for way in ways for step in range(1, whole.steps + 1)]
+    if sample is None or sample >= len(schedules):
+        return schedules
+    return random.Random(seed).sample(schedules, sample)
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """A tool's traceback would otherwise be logged once for every run."""
+    logger = logging.getLogger("dsh_sched")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
