@@ -79,7 +79,7 @@ class LoggedCall:
     call_id: str
     name: str
     batch: LoggedBatch
-    order: tuple[float, int]
+    order: tuple[int, str]
     phases: list[Phase]
     arguments: Any = None
     mode: str | None = None
@@ -188,8 +188,8 @@ class _Replay:
             batch = self._batches.setdefault(data.batch, LoggedBatch(data.agent))
             queued = self._time if data.queued_at is None else data.queued_at
             parent, family = self._open.get(data.parent_uid or "", (None, None))
-            # A sub-call is first logged as it starts, and claims may let it start ahead of an earlier one.
-            order = (0.0 if parent is None else queued, next(self._numbers))
+            # A sub-call is first logged as it starts, which claims may reorder; but a run's uids count up.
+            order = (next(self._numbers), "") if parent is None else (len(data.uid), data.uid)
             phases = [Phase("queued", queued, queued)]
             call = LoggedCall(data.uid, data.sub_call_id or data.call_id, data.name, batch, order, phases)
             if parent is not None:
