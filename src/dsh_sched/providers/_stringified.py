@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 _Path: TypeAlias = tuple[str | int, ...]
-_TYPE_NAMES = {str: "string", dict: "object", list: "array"}
+_TYPE_NAMES: dict[type, str] = {str: "string", dict: "object", list: "array"}
 
 
 def decoded(arguments: Any, parameters: Mapping[str, Any]) -> Any:

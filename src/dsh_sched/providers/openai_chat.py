@@ -153,7 +153,7 @@ def _merge(whole: Json, delta: Json) -> None:
         if isinstance(known, dict) and isinstance(value, dict):
             _merge(known, value)
         elif isinstance(known, (str, list)) and type(known) is type(value) and key != "id":
-            whole[key] = known + value
+            whole[key] += value
         elif key != "id" or not known:
             whole[key] = value
 
