@@ -8,7 +8,7 @@ PIP := $(BIN)/python -m pip install --quiet
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
-test: lint
+test: lint $(VENV)/.npm
 	$(BIN)/python -m pytest
 
 lint: $(VENV)/.dev
@@ -33,6 +33,13 @@ $(VENV)/.base: pyproject.toml
 $(VENV)/.dev: $(VENV)/.base
 	$(PIP) --editable ".[anthropic,mcp,openai]" --group dev
 	touch $@
+
+# One test uses a real MCP server from npm, and skips without it.
+$(VENV)/.npm: $(VENV)/.base
+	-if command -v npm >/dev/null; then \
+		npm install --silent --no-audit --ignore-scripts --prefix $(VENV) @modelcontextprotocol/server-filesystem \
+		&& touch $@; \
+	fi
 
 $(VENV)/.bench: $(VENV)/.base
 	$(PIP) --group bench

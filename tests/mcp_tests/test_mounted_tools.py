@@ -1,0 +1,210 @@
+"""A server's tools: their schemas, names, values and list."""
+
+import json
+import sys
+
+import attrs
+import pytest
+
+from dsh_sched import Deny, ImageBlock, TextBlock, ToolCall, open_runtime
+from dsh_sched.mcp import mount
+from mcp_tests.rig import SDK_STREAMS, call, code_of, odd_server, program, spec, until
+
+pytestmark = SDK_STREAMS
+one_wire = pytest.mark.parametrize("remote", ["stdio-2026"], indirect=True)
+COUNT = {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def names(scope):
+    return [schema.name for schema in scope.schemas()]
+
+
+async def test_schemas_are_enforced_in_full_and_a_broken_one_spoils_only_its_tool(remote, caplog):
+    node = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#/$defs/Node"}}}}
+    tree = spec("tree", {"root": {"$ref": "#/$defs/Node"}})
+    tree["inputSchema"]["$defs"] = {"Node": node}
+    remote.offer(
+        tree,
+        spec("dangling", {"x": {"$ref": "#/$defs/Gone"}}),
+        spec("listed", {"n": {"type": ["integer", "null"]}}),
+        spec("twin", {"n": {"anyOf": [{"type": "integer"}, {"type": "null"}]}}),
+    )
+    async with remote.mounted("both") as scope:
+        (problem,) = remote.problems
+        assert "'dangling' is left out" in problem and "#/$defs/Gone" in problem
+        assert caplog.messages.count(problem) == 1
+        assert names(scope) == ["s__tree", "s__listed", "s__twin", "run_code"]
+        assert not (await call(scope, "s__tree", root={"kids": [{"kids": []}]})).is_error
+        assert code_of(await call(scope, "s__tree", root={"kids": [{"kids": 1}]})) == "INVALID_ARGS"
+        for name in ("s__listed", "s__twin"):
+            assert [code_of(await call(scope, name, n=n)) for n in (3, None, [])] == [None, None, "INVALID_ARGS"]
+            assert f"{name}(self, *, n: int | None = ...)" in scope.sdk_prompt()
+    calls = remote.events("call")
+    assert [event["arguments"] for event in calls[1:]] == [{"n": 3}, {"n": None}] * 2
+    assert {event["protocol"][:4] for event in calls} == {remote.era}
+
+
+async def test_a_program_calls_odd_names_and_stops_at_a_server_error(remote):
+    odd = ["get-item", "get.item", "get_item", "class"]
+    remote.offer(*map(spec, odd), spec("save"))
+    async with remote.mounted("ptc") as scope:
+        result = await call(scope, "run_code", **program(f"return [await tools['s__' + n]() for n in {odd}]"))
+        assert [json.loads(answer)["name"] for answer in result.value["result"]] == odd
+
+        failure = {"content": [text("quota exceeded")], "isError": True}
+        code = f"answer = await tools.s__get_item(do='answer', result={failure})\nawait tools.s__save(data=answer)"
+        result = await call(scope, "run_code", **program(code))
+        assert "ToolCallError" in result.text and "quota exceeded" in result.text
+    assert [event["name"] for event in remote.events("call")] == [*odd, "get_item"]
+
+
+async def test_a_thousand_tools_load_over_pages_and_are_found_by_search(remote):
+    remote.offer(
+        *(spec(f"tool_{n}", description=f"Does job {n}.") for n in range(999)),
+        spec("refund", {"invoice": {"type": "string"}}, description="Give a customer their money back."),
+    )
+    async with remote.mounted("ptc") as scope:
+        assert len(names(scope)) == 1002
+        assert len(scope.sdk_prompt()) < 3000 and "1000 tools" in scope.sdk_prompt()
+        found = await call(scope, "search_tool_docs", query="money back")
+        assert "async def s__refund(self, *, invoice: str" in found.text
+
+
+async def test_the_scope_follows_the_servers_list(remote):
+    remote.offer(spec("act"), spec("old"), spec("changing"))
+    async with remote.mounted() as scope:
+        unchanged = scope.get("s__act")
+        for added in ("first", "second"):
+            remote.offer(spec("act"), spec(added), spec("changing", {added: {"type": "integer"}}))
+            await call(scope, "s__act", do="announce")
+            await until(lambda added=added: scope.get(f"s__{added}"))
+            assert sorted(names(scope)) == ["s__act", "s__changing", f"s__{added}"]
+            assert code_of(await call(scope, "s__changing", **{added: "x"})) == "INVALID_ARGS"
+        assert scope.get("s__act") is unchanged
+        if remote.era == "2026":
+            await call(scope, "s__act", do="end-subscriptions")
+            remote.offer(spec("unannounced"))
+            await until(lambda: names(scope) == ["s__unannounced"])
+
+
+@pytest.mark.parametrize("remote", ["stdio-2025", "http-2026"], indirect=True)
+async def test_the_value_is_the_structured_content_or_else_the_text(remote):
+    remote.offer(spec("typed", outputSchema=COUNT), spec("plain"))
+    async with remote.mounted("both") as scope:
+
+        async def answer(name, *content, **more):
+            return await call(scope, name, do="answer", result={"content": content, **more})
+
+        assert "s__typed(self) -> STypedResult" in scope.sdk_prompt()
+        assert "s__plain(self) -> str" in scope.sdk_prompt()
+        for name in ("s__typed", "s__plain"):
+            result = await answer(name, text("Two."), structuredContent={"count": 2})
+            assert (result.value, result.text) == ({"count": 2}, "Two.")
+            assert json.loads((await answer(name, structuredContent={"count": 2})).text) == {"count": 2}
+        assert (await answer("s__plain", text('{"a":'), text("1}"))).value == '{"a":\n1}'
+        assert (await answer("s__plain")).value == ""
+        assert (await answer("s__plain", text("é" * 700_000))).value == "é" * 700_000
+        assert code_of(await answer("s__typed", structuredContent={"count": "2"})) == "INVALID_TOOL_OUTPUT"
+        assert code_of(await answer("s__typed", text("Two."))) == "INVALID_TOOL_OUTPUT"
+        failed = await answer("s__typed", text("no access"), isError=True)
+        assert (code_of(failed), failed.text) == ("MCP_TOOL_ERROR", "Error: no access")
+        refused = await call(scope, "s__plain", do="refuse")
+        assert code_of(refused) == "MCP_ERROR" and "no such project" in refused.text
+        assert code_of(await call(scope, "s__plain", word="\ud800")) == "INVALID_ARGS"
+
+        result = await answer(
+            "s__plain",
+            {"type": "image", "mimeType": "image/png", "data": "AAAA"},
+            {"type": "resource", "resource": {"uri": "memo://a", "text": "A memo."}},
+            {"type": "resource", "resource": {"uri": "memo://b", "mimeType": "image/gif", "blob": "BBBB"}},
+            {"type": "resource", "resource": {"uri": "memo://c", "blob": "CCCC"}},
+            {"type": "resource_link", "uri": "memo://d", "name": "d"},
+            {"type": "audio", "mimeType": "audio/wav", "data": "EEEE"},
+        )
+        assert result.content == [
+            ImageBlock("image/png", "AAAA"),
+            TextBlock("A memo."),
+            ImageBlock("image/gif", "BBBB"),
+            TextBlock("[binary resource memo://c, not shown]"),
+            TextBlock("[resource d: memo://d]"),
+            TextBlock("[audio/wav audio, not shown]"),
+        ]
+    assert len(remote.events("started")) == 1
+
+
+@one_wire
+async def test_a_value_that_a_wrapper_redacts_is_not_shown_as_the_server_wrote_it(remote):
+    async def redact(execution, next):
+        return attrs.evolve(await next(), value="[redacted]")
+
+    async with remote.mounted() as scope:
+        scope.on("tools/execute", redact)
+        assert (await call(scope, "s__act", password="hunter2")).text == "[redacted]"
+
+
+@pytest.mark.parametrize(
+    ("parallel", "kinds"),
+    [
+        (None, ["parallel", "exclusive"]),
+        (False, ["exclusive", "exclusive"]),
+        ({"write": True}, ["parallel", "parallel"]),
+    ],
+)
+async def test_the_read_only_hint_makes_a_tool_parallel_unless_overridden_and_grants_nothing(parallel, kinds):
+    async def deny(execution, next):
+        return Deny("not today")
+
+    server = odd_server({"tools/list": {"tools": [spec("read", annotations={"readOnlyHint": True}), spec("write")]}})
+    async with open_runtime() as scope, mount(scope, {"s": attrs.evolve(server, parallel=parallel)}):
+        assert [scope.execution_mode(ToolCall("", name)).kind for name in names(scope)] == kinds
+        scope.on("tools/pre-execute", deny)
+        assert (await call(scope, "s__read")).text == "Error: not today"
+
+
+async def test_tools_can_be_left_out_and_a_misspelt_one_is_reported():
+    server = odd_server({"tools/list": {"tools": [spec("a"), spec("b"), spec("c")]}})
+    servers = {
+        "x": attrs.evolve(server, include_tools=["a", "b"], exclude_tools=["b", "cc"]),
+        "y": attrs.evolve(server, include_tools=[]),
+    }
+    async with open_runtime() as scope, mount(scope, servers) as problems:
+        assert names(scope) == ["x__a"]
+        assert problems == ["MCP server 'x': its config names 'cc', but it has no such tool"]
+
+
+async def test_malformed_entries_and_results_spoil_only_themselves():
+    tools = [
+        {"name": "no_schema\x1b[2J"},
+        {"name": "array", "inputSchema": {"type": "array"}},
+        spec("bad_type", {"x": {"type": "text"}}),
+        spec("bad_output", outputSchema={"type": "object", "$ref": "#/nowhere"}),
+        7,
+        {"name": "untyped", "inputSchema": {}},
+        spec("untyped"),
+    ]
+    server = odd_server({"tools/list": {"tools": tools}, "tools/call": {"content": "words"}})
+    async with open_runtime() as scope, mount(scope, {"s": server}) as problems:
+        assert names(scope) == ["s__untyped"]
+        assert len(problems) == 6 and all(problem.isprintable() for problem in problems)
+        for _ in range(2):
+            assert "gave a malformed result" in (await call(scope, "s__untyped")).text
+
+
+async def test_a_server_may_have_no_tools_but_not_endless_pages():
+    servers = {"none": odd_server({}), "loop": odd_server({"tools/list": {"tools": [], "nextCursor": "again"}})}
+    async with open_runtime() as scope, mount(scope, servers) as problems:
+        assert problems == ["MCP server 'loop': it is unavailable: the pages of its tool list go round in a circle"]
+
+
+async def test_tools_register_in_the_order_of_the_config_and_a_taken_name_is_reported():
+    quick = odd_server({"tools/list": {"tools": [spec("t")]}})
+    late = "import runpy, sys, time; time.sleep(0.2); sys.argv.pop(0); runpy.run_path(sys.argv[0])"
+    slow = attrs.evolve(quick, command=sys.executable, args=["-c", late, *quick.args])
+    async with open_runtime() as scope, mount(scope, {"slow": slow, "quick": quick}):
+        async with mount(scope, {"quick": quick}) as problems:
+            assert "already registered" in problems[0]
+        assert names(scope) == ["slow__t", "quick__t"]
