@@ -105,6 +105,9 @@ class Output(io.TextIOBase):
     def __init__(self, link: Link) -> None:
         self._link = link
 
+    def reconfigure(self, **options: object) -> None:
+        """Scripts ask for UTF-8 and line buffering, and have both."""
+
     def writable(self) -> bool:
         return True
 
@@ -118,9 +121,10 @@ class Output(io.TextIOBase):
 def print(*values: object, file: Any = None, **options: Any) -> None:
     """The builtin, but with one frame for a line where it would send one for each piece."""
     file = sys.stdout if file is None else file
-    if not isinstance(file, Output):
+    # Any other value's __str__ might itself print, or raise.
+    if not isinstance(file, Output) or not all(type(value) in (str, int, float) for value in values):
         return builtins.print(*values, file=file, **options)
     line = io.StringIO(newline="")
-    builtins.print(*map(str, values), file=line, **options)
+    builtins.print(*values, file=line, **options)
     file.write(line.getvalue())
     return None

@@ -8,6 +8,8 @@ declared global, except those that the program itself reaches with ``nonlocal``.
 import __future__
 
 import ast
+import opcode
+import re
 from types import CodeType
 from typing import Any
 
@@ -17,20 +19,46 @@ IMPORT_STAR = "<import *>"
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def compile_program(tree: ast.Module, source: str) -> CodeType:
+def parse(source: str) -> ast.Module:
+    """Raises `SyntaxError`. The body of a function may come with its indentation."""
+    try:
+        return ast.parse(source, FILENAME)
+    except MemoryError:  # The parser's word for a full stack.
+        raise SyntaxError("the program is nested too deeply to be parsed") from None
+    except IndentationError:
+        if not re.match(r"(\s*#.*\n)*\s*?^[ \t]+[^\s#]", source, re.MULTILINE):
+            raise
+    try:
+        tree: Any = ast.increment_lineno(ast.parse(f"if 1:\n{source}", FILENAME), -1)
+    except SyntaxError as error:
+        raise SyntaxError(error.msg, (FILENAME, (error.lineno or 2) - 1, error.offset, error.text)) from None
+    return ast.Module([*tree.body[0].body, *tree.body[1:]], [])
+
+
+def compile_program(tree: ast.Module) -> CodeType:
     """The code of the async function. Changes ``tree``. Raises `SyntaxError`."""
     flags = _take_future_flags(tree.body)
     names = _top_level_names(tree)
-    if "nonlocal" in source:
-        nodes = list(ast.walk(tree))
-        names -= _declared(nodes, ast.Nonlocal) - _declared(nodes, ast.Global)
     module = ast.parse("async def _(): global _")
     function: Any = module.body[0]
     function.name = FILENAME
-    function.body[0].names = sorted(names) or [FILENAME]
     function.body += tree.body
-    code = compile(module, FILENAME, "exec", flags, dont_inherit=True)
-    return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    while True:
+        function.body[0].names = sorted(names) or [FILENAME]
+        try:
+            code = compile(module, FILENAME, "exec", flags, dont_inherit=True)
+            return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+        except SyntaxError as error:
+            # The compiler knows best which nonlocal statements reach the top level.
+            unbound = re.fullmatch(r"no binding for nonlocal '(\w+)' found", error.msg)
+            if unbound is None or unbound[1] not in names:
+                raise
+            names.remove(unbound[1])
+
+
+def awaits(code: CodeType) -> bool:
+    """Whether the program's top level can suspend."""
+    return opcode.opmap["YIELD_VALUE"] in code.co_code[::2]
 
 
 def _take_future_flags(body: list[ast.stmt]) -> int:
@@ -90,10 +118,6 @@ def _without_star(node: ast.stmt) -> ast.stmt:
         return node
     call = ast.Call(ast.Name(IMPORT_STAR, ast.Load()), [ast.Constant("." * node.level + (node.module or ""))], [])
     return ast.fix_missing_locations(ast.copy_location(ast.Expr(call), node))
-
-
-def _declared(nodes: list[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> set[str]:
-    return {name for node in nodes if isinstance(node, kind) for name in node.names}
 
 
 def _error(node: ast.stmt | ast.expr, message: str) -> SyntaxError:

@@ -130,7 +130,11 @@ class Library:
         if not fromlist:
             name = name.partition(".")[0]
         if name not in _PART_MODULES:
-            return sys.modules[name]
+            module = sys.modules[name]
+            for attribute in fromlist or ():
+                if attribute != "*" and hasattr(module, "__path__") and not hasattr(module, attribute):
+                    raise ImportError(f"cannot import name {attribute!r}: {self.refusal(f'{name}.{attribute}')}")
+            return module
         for attribute in fromlist or ():
             try:
                 getattr(_PART_MODULES[name], "__all__" if attribute == "*" else attribute)

@@ -65,6 +65,8 @@ class _Policy(RestrictingNodeTransformer):
 
     def _check_node(self, node: ast.AST, guarded: bool) -> None:
         match node:
+            case ast.Name(id="__import__"):
+                self.error(node, "__import__ is not available in a program; write `import name`")
             case ast.Attribute(attr=name) | ast.Name(id=name) if name in _INTROSPECTION:
                 self.error(node, _NO_INTROSPECTION.format(name))
             case ast.Name(id=name, ctx=ast.Load()):
@@ -97,6 +99,12 @@ def check(tree: ast.AST, library: Library) -> None:
         raise Refused("\n".join(dict.fromkeys(policy.errors[:20])))
 
 
+def checked_getattr(owner: object, name: str, /, *default: object) -> Any:
+    if name in _INTROSPECTION:
+        raise RuntimeError(_NO_INTROSPECTION.format(name))
+    return getattr(owner, name, *default)
+
+
 def restricted_builtins(library: Library) -> dict[str, Any]:
     """For what the check cannot see: names that a program also binds, computed attributes, guarded imports."""
 
@@ -105,11 +113,6 @@ def restricted_builtins(library: Library) -> dict[str, Any]:
             raise RuntimeError(f"{name}() is not available in a program; {advice}")
 
         return refuse
-
-    def checked_getattr(owner: object, name: str, /, *default: object) -> Any:
-        if name in _INTROSPECTION:
-            raise RuntimeError(_NO_INTROSPECTION.format(name))
-        return getattr(owner, name, *default)
 
     refusers = {name: refuser(name, advice) for name, advice in _REFUSED_BUILTINS.items()}
     return {**vars(builtins), **refusers, "getattr": checked_getattr, "__import__": library.import_}

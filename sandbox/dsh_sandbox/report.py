@@ -14,6 +14,8 @@ from .wire import MAX_FAILURE_CHARS
 FORGOTTEN_AWAIT = "A tool call gives its value only when awaited: write `await tools.name(...)`."
 _HINTS = {
     r"the JSON object must be str": "A tool's value is already parsed: drop json.loads and use it as it is.",
+    r"await tools\b.*\)[\[.].*\n.*\n.*'coroutine'": "Await first, then look inside: `(await tools.name(...))[key]`.",
+    r"await (\w+)\(.*\n.*\nNameError: name '\1'": "A tool is called as `await tools.name(...)`.",
     r"'coroutine'|type coroutine|not coroutine": FORGOTTEN_AWAIT,
     r"'dict' object has no attribute": 'A tool\'s value is plain data: write value["key"], not value.key.',
     r"Operation not permitted": "A program cannot reach files, the network or processes itself: use tools.",
@@ -42,7 +44,8 @@ def describe(error: BaseException) -> str:
     text = "".join(summary.format()).rstrip()
     if isinstance(error, ToolCallError) and error.tool_name is not None:
         return _cut(f"{text}\n(from {spelled(error.tool_name)}{f', code {error.code}' if error.code else ''})")
-    return _cut("\n".join([text, *(hint for pattern, hint in _HINTS.items() if re.search(pattern, text))]))
+    text = _cut(text)
+    return next((_cut(f"{text}\n{hint}") for pattern, hint in _HINTS.items() if re.search(pattern, text)), text)
 
 
 def describe_position(frame: FrameType | None) -> str:

@@ -15,6 +15,9 @@ from .loop import ProgramLoop
 from .lossless import NotJsonError, freeze
 from .wire import Settings
 
+# A script that awaits nothing and runs an event loop of its own starts, as in CPython, with none running.
+_SIGNS_OF_OWN_LOOP = ("event_loop", "asyncio.run", "Runner")
+
 
 class Run:
     """All that can be made before the program is known is made here, so that a spare has it ready."""
@@ -50,13 +53,18 @@ class Run:
         """Give the last frame's payload to ``on_end``, or raise what the program raises."""
         source = source.removeprefix("\ufeff")
         report.remember_source(source)
-        tree = ast.parse(source, graft.FILENAME)
+        tree = graft.parse(source)
         if self._library is not None:
             policy.check(tree, self._library)
         if tree.body and isinstance(tree.body[0], ast.Expr):
             self._names["__doc__"] = ast.get_docstring(tree, clean=False)
-        function = types.FunctionType(graft.compile_program(tree, source), self._names)
-        self._loop.run_until_complete(self._main(function, on_end))
+        code = graft.compile_program(tree)
+        main = self._main(types.FunctionType(code, self._names), on_end)
+        if graft.awaits(code) or not any(sign in source for sign in _SIGNS_OF_OWN_LOOP):
+            self._loop.run_until_complete(main)
+        else:
+            asyncio.set_event_loop(self._loop)
+            main.send(None)
 
     async def _main(self, function: Any, on_end: Callable[[bytes], None]) -> None:
         try:
@@ -79,7 +87,7 @@ class Run:
             return encoded(("fail", "output-limit", f"The result has {len(body) - 1:,} bytes."))
         unstarted = self._caller.unstarted()
         # Where tasks are left, one of them may have been about to await the call.
-        if unstarted and len(asyncio.all_tasks()) == 1:
+        if unstarted and not asyncio.all_tasks(self._loop) - {asyncio.current_task(self._loop)}:
             return encoded(("fail", "exception", report.describe_unawaited(*unstarted[0])))
         return b'["done",%d%b]' % (len(unstarted) + self._link.unsent, body)
 

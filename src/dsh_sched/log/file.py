@@ -54,10 +54,9 @@ class FileLog:
 
     def append(self, event: Event) -> None:
         """Write the event, under the file's own next ``seq``."""
-        self._seq += 1
-        if event["seq"] != self._seq:
-            event = {**event, "seq": self._seq}
-        self._write(to_ascii(event) + b"\n")
+        seq = self._seq + 1
+        self._write(to_ascii(event if event["seq"] == seq else {**event, "seq": seq}) + b"\n")
+        self._seq = seq
 
     def close(self) -> None:
         self._file.close()
@@ -77,13 +76,14 @@ class FileLog:
             lines.seek(0)
             scan = Scan(lines, self._path)
             answers = missing_answers(scan)
-        self._seq = scan.last_seq or 0
+        self._seq = scan.last_seq
         if scan.torn_bytes:
             self._file.truncate(scan.sound_bytes)
         if not scan.ends_in_newline:
             self._write(b"\n")
         if not scan.has_header:
             self._write(HEADER)
+            self._sync_folder()
         added = tuple(
             Event(seq=seq, time=time, type=kind, data=data)
             for seq, (time, kind, data) in enumerate(answers, self._seq + 1)
@@ -91,6 +91,15 @@ class FileLog:
         for event in added:
             self.append(event)
         return RepairReport(scan.torn_bytes, added)
+
+    def _sync_folder(self) -> None:
+        """A new file is on the disk only once its name is."""
+        if self._fsync and os.name == "posix":
+            folder = os.open(os.path.dirname(os.path.realpath(self._path)), os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
 
     def _lock(self) -> None:
         import portalocker

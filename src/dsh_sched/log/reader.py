@@ -42,16 +42,16 @@ class Scan:
         self._lines = lines
         self._path = path
         self.has_header = False
-        self.last_seq: int | None = None
+        self.last_seq = 0
         self.sound_bytes = 0
         self.torn_bytes = 0
         self.ends_in_newline = True
 
     def __iter__(self) -> Iterator[Event]:
         for number, line in enumerate(self._lines, 1):
-            if line.removeprefix(codecs.BOM_UTF8).strip():
+            if text := line.removeprefix(codecs.BOM_UTF8).strip():
                 try:
-                    record = json.loads(line.decode("utf-8-sig"))
+                    record = json.loads(text.decode())
                 except (ValueError, RecursionError):
                     if not line.endswith(b"\n") and (self.has_header or events.HEADER.startswith(line)):
                         self.torn_bytes = len(line)
@@ -70,8 +70,10 @@ class Scan:
     def _event_problem(self, record: Any) -> str | None:
         if not _fits(record, _ENVELOPE):
             return "damaged: the line is not an event in JSON"
-        if self.last_seq is not None and record["seq"] != self.last_seq + 1:
-            return f"damaged: event {record['seq']} follows event {self.last_seq}; lines were lost or moved"
+        if record["seq"] != self.last_seq + 1:
+            return (
+                f"damaged: event {record['seq']} is where event {self.last_seq + 1} should be; lines were lost or moved"
+            )
         kind, data = record["type"], record["data"]
         sound = _fits(data, _DATA.get(kind, {}))
         if sound and kind == events.REQUESTED:

@@ -13,8 +13,7 @@ from ..schema.validate import Violation
 from ..tools.definition import ToolDefinition, ToolSchema
 from ..tools.modes import EXCLUSIVE, PARALLEL, Claims, ToolExecutionMode
 from ..tools.registry import Layer
-from ..values.errors import ToolArgsError, ToolError, leaves, message_of
-from ..values.json import NotJsonError, freeze
+from ..values.errors import ToolArgsError, ToolError, leaves
 from ..values.results import (
     ABORTED,
     ABORTED_BEFORE_DISPATCH,
@@ -24,7 +23,7 @@ from ..values.results import (
     failure_from,
 )
 from .decisions import Approver
-from .execution import Deferred, ToolExecution, ToolExecutionToken, UnparsedArguments
+from .execution import Deferred, ToolExecution, ToolExecutionToken, UnparsedArguments, snapshot_of
 from .hooks import Hooks
 from .signal import AbortSignal
 
@@ -99,12 +98,11 @@ class Call:
         self.timing: dict[str, Any] | None = {} if origin.journal else None
         self._checked: tuple[ToolDefinition, list[Violation]] | None = None
         self.malformed: UnparsedArguments | None = None
-        try:
-            arguments = freeze(arguments)
-        except Exception as error:
-            self.malformed, arguments = _malformed(arguments, error), None
+        arguments = snapshot_of(arguments)
+        if type(arguments) is UnparsedArguments:
+            self.malformed, arguments = arguments, None
         site, parent = origin.site, origin.parent
-        token = ToolExecutionToken(origin.journal.new_id() if origin.journal else None)
+        token = ToolExecutionToken(site, origin.journal.new_id() if origin.journal else None)
         root_id = call_id if parent is None else parent._execution.root_call_id
         self.execution = token._execution = ToolExecution(
             call_id, root_id, name, arguments, token, parent, self.signal, site.scope, site.agent, schema
@@ -164,7 +162,8 @@ class Call:
             if isinstance(cause, (KeyboardInterrupt, SystemExit)):
                 self.origin.interrupt(cause)
                 return self.aborted_result()
-        if not all(isinstance(cause, ToolError) for cause in causes):
+        log_error = self.origin.journal and self.origin.journal.error  # The caller is about to get that one.
+        if not all(isinstance(cause, ToolError) or cause is log_error for cause in causes):
             try:
                 logger.warning("the %s of a call to %r raised", culprit, self.execution.name, exc_info=error)
             except BaseException:  # Even formatting an exception runs its code.
@@ -174,9 +173,3 @@ class Call:
     def settle(self, result: ToolExecutionResult, *, reviewed: bool) -> None:
         self.result = result
         self.reviewed = reviewed
-
-
-def _malformed(arguments: object, error: Exception) -> UnparsedArguments:
-    if isinstance(arguments, UnparsedArguments):
-        return arguments
-    return UnparsedArguments("", error.describe("arguments") if isinstance(error, NotJsonError) else message_of(error))

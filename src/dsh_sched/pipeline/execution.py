@@ -9,10 +9,12 @@ import attrs
 from ..tools.definition import InjectedContext, ToolSchema
 from ..values.content import ContentBlock, UserMessage, freeze_contexts
 from ..values.errors import message_of
+from ..values.json import NotJsonError, freeze
 from .signal import AbortSignal
 
 if TYPE_CHECKING:
     from ..runtime.scopes import Agent, Scope
+    from .call import Site
 
 
 @attrs.frozen
@@ -21,6 +23,18 @@ class UnparsedArguments:
 
     text: str
     problem: str
+
+
+def snapshot_of(arguments: object) -> Any:
+    """Frozen arguments, or `UnparsedArguments` if they are not JSON."""
+    if isinstance(arguments, UnparsedArguments):
+        return arguments
+    try:
+        return freeze(arguments)
+    except NotJsonError as error:
+        return UnparsedArguments("", error.describe("arguments"))
+    except Exception as error:
+        return UnparsedArguments("", message_of(error))
 
 
 def _id_or_blank(call_id: str | None) -> str:
@@ -49,15 +63,25 @@ class ToolCall:
             arguments = UnparsedArguments(text, message_of(error))
         return cls(call_id, name, {} if arguments is None else arguments)
 
+    @classmethod
+    def malformed(cls, call_id: str | None, name: str, problem: str) -> Self:
+        """A call that never runs and is answered ``INVALID_ARGS``, as when its arguments were cut off."""
+        return cls(call_id, name, UnparsedArguments("", problem))
+
+    def snapshot(self) -> Self:
+        """This call with its arguments frozen now, for one that is handed to another thread."""
+        return attrs.evolve(self, arguments=snapshot_of(self.arguments))
+
 
 class ToolExecutionToken:
     """The identity of one execution. Compare it, or pass it as a nested call's ``parent``."""
 
-    __slots__ = ("_execution", "_on_approval", "_uid")
+    __slots__ = ("_execution", "_on_approval", "_site", "_uid")
 
     _execution: "ToolExecution"
 
-    def __init__(self, uid: str | None) -> None:
+    def __init__(self, site: "Site", uid: str | None) -> None:
+        self._site = site
         self._uid = uid
         # Told of +1 and -1 as calls nested below this one begin and end a wait for approval.
         self._on_approval: Any = None

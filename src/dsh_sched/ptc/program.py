@@ -60,7 +60,7 @@ class Program:
         self._sandbox = sandbox
         self._drivers = drivers
         self._context = context
-        site = context.scope._site
+        site = context.token._site
         self._layer = site.layer
         self._bindings = site.layer.visible()
         self._driver = Driver(site, rules, context.token, None, self._on_commit)

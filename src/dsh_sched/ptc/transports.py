@@ -92,7 +92,7 @@ def run_code_tool(sandbox: Sandbox, drivers: Drivers, rules: Rules) -> ToolDefin
 
 def search_tool(catalogue_of: Callable[[Layer], Catalogue]) -> ToolDefinition:
     async def execute(arguments: Arguments, context: ToolRunContext) -> str:
-        return catalogue_of(context.scope._site.layer).search(arguments["query"])
+        return catalogue_of(context.token._site.layer).search(arguments["query"])
 
     return define_tool(
         name=SEARCH_TOOL,

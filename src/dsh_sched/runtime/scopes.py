@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from typing import Literal, overload
+from typing import Literal, cast, overload
 
 import attrs
 import trio
@@ -169,6 +169,12 @@ class Scope:
     def agent(self, name: str, *, approver: Approver | None = None, log: LogTarget | None = None) -> "Agent":
         """Make a scope below this one. It inherits tools, policy, mode, approver and log."""
         return Agent(self, name, approver, log)
+
+    def represent_by(self, facade: "Scope") -> None:
+        """For adapters that wrap a scope: from now on, executions hold ``facade`` as their scope and agent."""
+        self._site.scope = facade
+        if self._site.agent is not None:
+            self._site.agent = cast(Agent, facade)
 
     def _batch(
         self,

@@ -260,7 +260,7 @@ class Driver:
         if admitted:
             record.stamp(call, "startedAt")
             await dispatch(call, mode)
-            record.stamp(call, "endedAt")
+        record.stamp(call, "endedAt")
         call.cancel_scope = None
         self._order.settle(turn)
         self._stop_if_failed(call)

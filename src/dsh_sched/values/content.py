@@ -38,9 +38,11 @@ ContentBlock: TypeAlias = TextBlock | ImageBlock
 
 
 def content_from_json(blocks: Iterable[Mapping[str, Any]]) -> list[ContentBlock]:
-    """Read back blocks that ``to_json`` wrote, as in an event log."""
+    """Read back blocks that ``to_json`` wrote, as in an event log. One of an unknown type shows as its type."""
     return [
-        ImageBlock(block["mediaType"], block["data"]) if block["type"] == "image" else TextBlock(block["text"])
+        ImageBlock(block["mediaType"], block["data"])
+        if block["type"] == "image"
+        else TextBlock(block["text"] if block["type"] == "text" else f"[{block['type']}]")
         for block in blocks
     ]
 

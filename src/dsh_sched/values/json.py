@@ -39,4 +39,4 @@ def to_ascii(value: object) -> bytes:
             return data
     except (UnicodeEncodeError, TypeError):  # The second is for a subclass of str.
         pass
-    return json.dumps(value, separators=(",", ":")).encode()
+    return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()

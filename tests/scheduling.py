@@ -1,0 +1,94 @@
+"""A bench for order and time: tools whose behaviour is in their arguments, and a record of what they did."""
+
+import contextlib
+
+import trio
+import trio.testing
+
+from dsh_sched import Claims, ToolCall, ToolDefinition, ToolOutputDefinition, open_runtime
+
+
+def plain_tool(name, execute, **options):
+    return ToolDefinition(name, "", {"type": "object"}, ToolOutputDefinition({}), execute, **options)
+
+
+def par(call_id, seconds=0, **arguments):
+    return ToolCall(call_id, "parallel", {"seconds": seconds, **arguments})
+
+
+def exc(call_id, seconds=0, **arguments):
+    return ToolCall(call_id, "exclusive", {"seconds": seconds, **arguments})
+
+
+def claim(call_id, seconds=0, reads=(), writes=(), **arguments):
+    return ToolCall(call_id, "claimed", {"seconds": seconds, "reads": reads, "writes": writes, **arguments})
+
+
+def outcomes(results):
+    return [(r.error.info.code if r.error.info else "error") if r.is_error else "ok" for r in results]
+
+
+class Bench:
+    def __init__(self, runtime):
+        self.runtime = runtime
+        self.starts, self.ends, self.commits = {}, {}, {}
+        self.running, self.peak = set(), 0
+        self._began = trio.current_time()
+        runtime.register(plain_tool("parallel", self.body, is_concurrency_safe=True))
+        runtime.register(plain_tool("exclusive", self.body))
+        runtime.register(plain_tool("claimed", self.body, claims=lambda a: Claims(a["reads"], a["writes"])))
+        runtime.on("tools/result", self._on_result)
+
+    def now(self):
+        return trio.current_time() - self._began
+
+    async def body(self, args, ctx):
+        assert ctx.call_id not in self.starts
+        self.starts[ctx.call_id] = self.now()
+        self.running.add(ctx.call_id)
+        self.peak = max(self.peak, len(self.running))
+        try:
+            if args.get("seconds"):
+                with trio.CancelScope(shield=args.get("shield", False)):
+                    await trio.sleep(args["seconds"])
+            if args.get("fails"):
+                raise RuntimeError("failed")
+            return ctx.call_id
+        finally:
+            self.running.remove(ctx.call_id)
+            self.ends[ctx.call_id] = self.now()
+
+    def _on_result(self, execution, result):
+        self.commits[execution.call_id] = None if execution.call_id in self.commits else self.now()
+
+
+@contextlib.asynccontextmanager
+async def open_bench(**options):
+    async with open_runtime(**options) as runtime:
+        yield Bench(runtime)
+
+
+async def abort_after(seconds, signal, work):
+    """Await ``work`` and abort ``signal`` in the middle of it."""
+
+    async def abort():
+        await trio.sleep(seconds)
+        signal.abort("stop")
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(abort)
+        result = await work
+        nursery.cancel_scope.cancel()
+    return result
+
+
+def run_virtually(function, *args):
+    return trio.run(function, *args, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+def live_tasks():
+    tasks, count = [trio.lowlevel.current_root_task()], 0
+    while tasks:
+        count += 1
+        tasks += [child for nursery in tasks.pop().child_nurseries for child in nursery.child_tasks]
+    return count
