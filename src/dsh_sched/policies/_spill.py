@@ -38,7 +38,7 @@ _UNCHANGED = Accept().value
 
 class SpillPage(TypedDict):
     text: str
-    next_offset: Annotated[int | None, "Where to go on from, or null at the end."]
+    next_offset: Annotated[int | None, Meta(description="Where to go on from, or null at the end.")]
 
 
 def spill(
@@ -113,10 +113,10 @@ class _Spill:
         if mode is None:
             way = f"The whole text is in {path}"
         elif mode == "ptc":
-            way = f"For the next {self._page_chars:,}, pass this to run_code: return await tools.{call}"
+            way = f'For the next {self._page_chars:,}, pass this to run_code: return (await tools.{call})["text"]'
         else:
             way = f"For the next {self._page_chars:,}, call {call}"
-        locator = f"[Truncated: {len(text) - 2 * end:,} of {len(text):,} characters are left out here. {way}]"
+        locator = f"[Truncated: {len(text) - 2 * end:,} of {len(text):,} characters are left out here. {way} ]"
         images = [] if isinstance(content, str) else [block for block in content if not isinstance(block, TextBlock)]
         return [TextBlock(f"{text[:end]}\n{locator}\n{text[-end:]}"), *images]
 

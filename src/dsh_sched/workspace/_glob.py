@@ -17,9 +17,10 @@ MAX_PATTERN_CHARS = 1_000
 _MAX_ALTERNATIVES = 64
 _BRACES = re.compile(r"\{([^{}]*)\}")
 # Folders that tools fill. A wildcard does not enter them; their own name does.
-GENERATED = frozenset(
-    {".git", ".hg", ".svn", ".venv", ".tox", "node_modules", "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
-)  # fmt: skip
+_GENERATED = {
+    ".git", ".hg", ".svn", ".venv", ".tox", "node_modules",
+    "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache",
+}  # fmt: skip
 
 
 def split_folder(pattern: str) -> tuple[str, str]:
@@ -37,6 +38,8 @@ class Glob:
     @classmethod
     def parse(cls, pattern: str, *, anywhere: bool = False) -> Self:
         """With ``anywhere``, a pattern without a slash matches at any depth."""
+        if pattern.startswith("!"):
+            raise ToolArgsError("invalid arguments: a glob cannot be negated; name the files that you want")
         tails = []
         for choice in _expand(pattern):
             segments = [segment for segment in choice.split("/") if segment not in ("", ".")]
@@ -68,7 +71,7 @@ class Glob:
         return self._of(
             tail if tail[0] == "**" else tail[1:]
             for tail in self._tails
-            if len(tail) > 1 and (folder == tail[0] if folder in GENERATED else _fits(folder, tail[0]))
+            if len(tail) > 1 and (folder == tail[0] if folder in _GENERATED else _fits(folder, tail[0]))
         )
 
 

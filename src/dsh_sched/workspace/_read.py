@@ -28,11 +28,15 @@ _MAX_TEXT_CHARS = 4_000_000
 
 class FileText(TypedDict):
     path: str
-    text: Annotated[str, "The exact text of the lines read, with their endings and without line numbers."]
+    text: Annotated[
+        str, Meta(description="The exact text of the lines read, with their endings and without line numbers.")
+    ]
     offset: int
     total_lines: int
-    next_offset: Annotated[int | None, "The line to go on from, or null at the end of the file."]
-    truncated: Annotated[bool, f"Whether text was cut at its limit of {_MAX_TEXT_CHARS:,} characters."]
+    next_offset: Annotated[int | None, Meta(description="The line to go on from, or null at the end of the file.")]
+    truncated: Annotated[
+        bool, Meta(description=f"Whether text was cut at its limit of {_MAX_TEXT_CHARS:,} characters.")
+    ]
 
 
 def read_tool(root: Root) -> ToolDefinition:
@@ -85,7 +89,8 @@ def _render(args: Mapping[str, Any], value: FileText) -> list[ContentBlock]:
     if not rows:
         return listing([], [f"The file ends at line {total}." if total else "The file is empty."])
     if last < total:
-        return listing(rows, [f"Truncated: lines {first}-{last} of {total}. Go on with offset={last + 1}."])
+        lead = "Lines" if len(rows) == args["limit"] else "Truncated: lines"
+        return listing(rows, [f"{lead} {first}-{last} of {total}. Go on with offset={last + 1}."])
     return listing(rows, [])
 
 

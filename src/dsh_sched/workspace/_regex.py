@@ -10,8 +10,12 @@ from dsh_sched import ToolArgsError
 from ._root import WorkspaceError
 
 _QUICK_SECONDS = 0.002
-_SLOW_SECONDS = 2.0
+_BUDGET_SECONDS = 1.5
+_SECONDS_PER_CHAR = 1e-6
+_SHORT_LINE_CHARS = 2_000
+_MAX_LINE_CHARS = 250_000
 _MAX_COMPILED_SIZE = 200_000
+_SPECIAL = re.compile(r"[\\.^$*+?{}\[\]|()]")
 _REPEAT = re.compile(r"(\)?)(?:\+|\{(\d+)[,}])")
 
 
@@ -26,31 +30,39 @@ class LineMatcher:
         except Exception as error:  # Its parser raises several kinds.
             raise ToolArgsError(f"invalid arguments: pattern is not a regular expression: {error}") from None
         self._search = compiled.search
-        self._slow_seconds = _SLOW_SECONDS
+        self._literal = None if ignore_case or _SPECIAL.search(pattern) else pattern
+        self._budget = _BUDGET_SECONDS
 
-    def find(self, line: str) -> int | None:
-        """Where the first match starts.
+    def may_match(self, text: str) -> bool:
+        return self._literal is None or self._literal in text
 
-        Getting the GIL back can cost a thousand times what a line does. So a match first runs briefly with
-        the GIL held, and only a slow one runs again without it, on a budget that all lines share.
+    def can_search(self, line: str) -> bool:
+        """The engine looks at its clock only every so many steps, and one step may cross the whole line."""
+        return self._literal is not None or len(line) <= _MAX_LINE_CHARS
+
+    def find(self, line: str) -> int:
+        """Where the first match starts, or -1.
+
+        Getting the GIL back can cost far more than a line does. So a short line is first tried briefly with
+        the GIL held. Other matches run without it, on a budget that the text they cover slowly refills.
         """
-        try:
-            found = (
-                self._search(line, concurrent=False, timeout=_QUICK_SECONDS) if len(line) < 2_000 else self._slow(line)
-            )
-        except (TimeoutError, MemoryError):
-            found = self._slow(line)
-        return None if found is None else found.start()
-
-    def _slow(self, line: str) -> regex.Match[str] | None:
+        if self._literal is not None:
+            return line.find(self._literal)
+        if len(line) <= _SHORT_LINE_CHARS:
+            try:
+                found = self._search(line, concurrent=False, timeout=_QUICK_SECONDS)
+                return found.start() if found else -1
+            except TimeoutError:
+                pass
+        self._budget = min(self._budget + len(line) * _SECONDS_PER_CHAR, _BUDGET_SECONDS)
         began = time.thread_time()
         try:
-            return self._search(line, concurrent=True, timeout=max(self._slow_seconds, _QUICK_SECONDS))
+            found = self._search(line, concurrent=True, timeout=max(self._budget, _QUICK_SECONDS))
         except (TimeoutError, MemoryError):
             message = "the pattern takes too long to match; anchor it, and avoid a repeat inside a repeat"
             raise WorkspaceError(message, code="PATTERN_TOO_SLOW") from None
-        finally:
-            self._slow_seconds -= time.thread_time() - began
+        self._budget -= time.thread_time() - began
+        return found.start() if found else -1
 
 
 def _compiled_size(pattern: str) -> int:

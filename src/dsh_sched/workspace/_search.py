@@ -18,6 +18,7 @@ from dsh_sched import (
     SearchMatchesResultView,
     SearchPathsResultView,
     ToolDefinition,
+    ToolError,
     ToolResult,
     ToolRunContext,
     tool,
@@ -28,7 +29,7 @@ from ._listing import fitting, listing, measure, rows_of
 from ._regex import LineMatcher
 from ._root import Root, WorkspaceError
 from ._text import lines_of
-from ._walk import MAX_SECONDS, MAX_SKIPPED, SkippedPath, Walk
+from ._walk import MAX_SKIPPED, SkippedPath, Walk
 
 _MAX_PATHS = 20_000
 _MAX_MATCHES = 5_000
@@ -36,12 +37,12 @@ _MAX_LINE_CHARS = 500
 _MATCH_ROW = re.compile(r"(.*?):(\d+):(.*)")
 
 _Pattern = Annotated[str, Meta(min_length=1, max_length=MAX_PATTERN_CHARS)]
-_Truncated = Annotated[bool, "Whether the search stopped early, at its limit of results or of time."]
-_Skipped = Annotated[list[SkippedPath], f"The first {MAX_SKIPPED} places that could not be searched."]
+_Truncated = Annotated[bool, Meta(description="Whether the search stopped early, at its limit of results or of time.")]
+_Skipped = Annotated[list[SkippedPath], Meta(description=f"The first {MAX_SKIPPED} places that could not be searched.")]
 
 
 class FoundPaths(TypedDict):
-    paths: Annotated[list[str], "Relative to the workspace root."]
+    paths: Annotated[list[str], Meta(description="Relative to the workspace root.")]
     truncated: _Truncated
     skipped: _Skipped
 
@@ -49,7 +50,7 @@ class FoundPaths(TypedDict):
 class LineMatch(TypedDict):
     path: str
     line: int
-    text: Annotated[str, f"The line, or the {_MAX_LINE_CHARS} characters of it round the match."]
+    text: Annotated[str, Meta(description=f"The line, or the {_MAX_LINE_CHARS} characters of it round the match.")]
 
 
 class FoundLines(TypedDict):
@@ -65,7 +66,7 @@ def glob_tool(root: Root) -> ToolDefinition:
     def is_listed(link: str) -> bool:
         try:
             return not os.path.isdir(os.path.join(root.path, root.resolve(link)))
-        except WorkspaceError:
+        except ToolError:
             return False
 
     @tool(
@@ -148,10 +149,15 @@ def grep_tool(root: Root) -> ToolDefinition:
 
 
 def _matches(name: str, data: bytes, matcher: LineMatcher, walk: Walk) -> Iterator[LineMatch]:
-    for number, line in enumerate(lines_of(data.decode("utf-8-sig", "replace")), 1):
+    whole = data.decode("utf-8-sig", "replace")
+    if not matcher.may_match(whole):
+        return
+    for number, line in enumerate(lines_of(whole), 1):
         if walk.must_stop():
             return
-        if (column := matcher.find(line)) is not None:
+        if not matcher.can_search(line):
+            walk.skip(name, "LINE_TOO_LONG")
+        elif (column := matcher.find(line)) >= 0:
             start = max(0, min(column - _MAX_LINE_CHARS // 5, len(line) - _MAX_LINE_CHARS))
             end = start + _MAX_LINE_CHARS
             text = "[…]" * (start > 0) + line[start:end] + "[…]" * (end < len(line))
@@ -172,7 +178,7 @@ def _presented(key: str, row_of: Callable[[Any], str]) -> dict[str, Any]:
         if len(rows) < found:
             notes.append(f"Truncated: showing {len(rows):,} of {found:,} {key}. Narrow the search to see the rest.")
         if value["truncated"]:
-            notes.append(f"Truncated: the search stopped at {found:,} {key} or {MAX_SECONDS} s; there may be more.")
+            notes.append(f"Truncated: the search reached its limit of {key} or of time, so there may be more.")
         if skipped:
             named = ", ".join(f"{place['path'][-100:]!r} ({place['reason']})" for place in skipped[:5])
             notes.append(f"Not searched: {named}{' and more' * (len(skipped) > 5)}.")

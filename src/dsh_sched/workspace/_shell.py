@@ -31,10 +31,10 @@ _GRACE_SECONDS = 0.5
 
 
 class CommandOutput(TypedDict):
-    exit_code: Annotated[int, "0 for success. If a signal ended the shell, minus its number."]
+    exit_code: Annotated[int, Meta(description="0 for success. If a signal ended the shell, minus its number.")]
     stdout: str
     stderr: str
-    truncated: Annotated[bool, "Whether the middle of stdout or stderr was left out."]
+    truncated: Annotated[bool, Meta(description="Whether the middle of stdout or stderr was left out.")]
 
 
 class _Capture:

@@ -6,18 +6,20 @@ import time
 from collections.abc import Iterator
 from typing import Annotated, TypedDict
 
+from msgspec import Meta
+
 from dsh_sched import AbortSignal
 
 from ._glob import Glob
 from ._root import Root, WorkspaceError
 
-MAX_SECONDS = 20
+_MAX_SECONDS = 20
 MAX_SKIPPED = 100
 
 
 class SkippedPath(TypedDict):
     path: str
-    reason: Annotated[str, "An error code, such as TOO_LARGE, or SYMLINK."]
+    reason: Annotated[str, Meta(description="Such as TOO_LARGE, LINE_TOO_LONG or SYMLINK.")]
 
 
 class Walk:
@@ -26,7 +28,7 @@ class Walk:
     def __init__(self, root: Root, signal: AbortSignal) -> None:
         self._root = root
         self._signal = signal
-        self._deadline = time.monotonic() + MAX_SECONDS
+        self._deadline = time.monotonic() + _MAX_SECONDS
         self.stopped = False
         self.skipped: list[SkippedPath] = []
 
@@ -35,8 +37,9 @@ class Walk:
         return self.stopped
 
     def skip(self, name: str, reason: str) -> None:
-        if len(self.skipped) < MAX_SKIPPED:
-            self.skipped.append(SkippedPath(path=name, reason=reason))
+        place = SkippedPath(path=name, reason=reason)
+        if len(self.skipped) < MAX_SKIPPED and place not in self.skipped[-1:]:
+            self.skipped.append(place)
 
     def files(self, folder: str, glob: Glob) -> Iterator[tuple[str, bool]]:
         """The name of each matching file or link, in order, and whether it is a link."""

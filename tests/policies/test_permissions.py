@@ -1,0 +1,99 @@
+import pytest
+
+from dsh_sched import Allow, Ask, Deny, ToolCall, open_runtime, tool
+from dsh_sched.policies import permissions
+
+
+async def outcome(rules, *, name="git_push", answer="allowed-once", before=None, after=None):
+    """What happened, in order: "asked", then "ran" or the error's text."""
+    trace = []
+
+    async def approver(request):
+        trace.append("asked")
+        return answer
+
+    @tool(name=name)
+    async def body() -> None:
+        trace.append("ran")
+
+    async with open_runtime() as runtime:
+        runtime.register(body)
+        if before:
+            runtime.on("tools/pre-execute", before)
+        permissions(runtime, **rules)
+        if after:
+            runtime.on("tools/pre-execute", after, prepend=True)
+        result = await runtime.agent("agent", approver=approver).execute(ToolCall("", name))
+    return trace + [result.text] * result.is_error
+
+
+def always(decision):
+    async def listener(execution, proceed):
+        return decision
+
+    return listener
+
+
+DENIED = ["Error: the permission rules deny tool 'git_push'"]
+
+
+@pytest.mark.parametrize(
+    ("rules", "expected"),
+    [
+        ({}, ["ran"]),
+        ({"default": "deny"}, DENIED),
+        ({"default": "ask"}, ["asked", "ran"]),
+        ({"default": "deny", "allow": ["git_*"]}, ["ran"]),
+        ({"allow": ["git_push"], "ask": ["git_*"]}, ["asked", "ran"]),
+        ({"allow": ["git_push"], "ask": ["git_push"], "deny": ["*"]}, DENIED),
+        ({"deny": ["git", "push", "GIT_*"]}, ["ran"]),
+    ],
+)
+async def test_deny_beats_ask_beats_allow_beats_the_default(rules, expected):
+    assert await outcome(rules) == expected
+
+
+async def test_a_name_with_pattern_characters_matches_itself():
+    assert "deny" in (await outcome({"deny": ["rows[0]"]}, name="rows[0]"))[0]
+
+
+async def test_a_rejected_call_does_not_run():
+    assert "ran" not in await outcome({"ask": ["*"]}, answer="rejected")
+
+
+@pytest.mark.parametrize("rule", ["allow", "ask"])
+async def test_other_listeners_still_judge_a_call(rule):
+    assert await outcome({rule: ["*"]}, before=always(Deny("no"))) == ["Error: no"]
+    assert await outcome({rule: ["*"]}, before=always(Ask())) == ["asked", "ran"]
+
+
+async def test_an_earlier_listener_that_allows_does_not_skip_the_question():
+    assert await outcome({"ask": ["*"]}, before=always(Allow())) == ["asked", "ran"]
+
+
+async def test_no_listener_or_approver_undoes_a_deny():
+    assert await outcome({"deny": ["*"]}, before=always(Ask())) == DENIED
+    assert await outcome({"deny": ["*"]}, after=always(Allow())) == DENIED
+    assert await outcome({"deny": ["*"]}, after=always(Ask())) == ["asked", *DENIED]
+
+
+async def test_rules_reach_a_programs_calls_until_disposed_of():
+    @tool
+    async def send() -> str:
+        return "sent"
+
+    code = "try:\n    return await tools.send()\nexcept ToolCallError as error:\n    return error.code"
+    program = ToolCall("", "run_code", {"description": "Send", "code": code})
+    async with open_runtime(mode="ptc") as runtime:
+        runtime.register(send)
+        dispose = permissions(runtime, deny=["send"])
+        assert (await runtime.execute(program)).text == "PERMISSION_DENIED"
+        dispose()
+        assert (await runtime.execute(program)).text == "sent"
+
+
+@pytest.mark.parametrize("rules", [{"deny": "shell"}, {"ask": [1]}, {"default": "never"}])
+async def test_malformed_rules_are_refused_at_once(rules):
+    async with open_runtime() as runtime:
+        with pytest.raises((TypeError, ValueError), match=next(iter(rules))):
+            permissions(runtime, **rules)

@@ -1,0 +1,105 @@
+import errno
+import os
+import stat
+
+import pytest
+
+BOM = b"\xef\xbb\xbf"
+
+
+async def test_a_new_file_gets_its_folders_and_the_usual_mode(root, call, make):
+    make({"usual": ""})
+    result = await call("write_file", path="a/b/f", content="é\r\n\n")
+    assert result.value == {"path": "a/b/f", "bytes": 5, "created": True}
+    assert (root / "a/b/f").read_bytes() == "é\r\n\n".encode()
+    assert (root / "a/b/f").stat().st_mode == (root / "usual").stat().st_mode
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("write_file", {"content": "x\ny\nc\n"}), ("edit_file", {"old": "a\nb", "new": "x\ny"})]
+)
+async def test_a_change_keeps_mode_bom_line_endings_and_links(root, call, make, name, arguments):
+    make({"f": BOM + b"a\r\nb\r\nc\r\n"})
+    (root / "f").chmod(0o751)
+    (root / "link").symlink_to("f")
+    with open(root / "f", "rb") as earlier_reader:
+        await call(name, path="link", **arguments)
+        assert earlier_reader.read() == BOM + b"a\r\nb\r\nc\r\n"
+    assert (root / "f").read_bytes() == BOM + b"x\r\ny\r\nc\r\n"
+    assert stat.S_IMODE((root / "f").stat().st_mode) == 0o751
+    assert (root / "link").is_symlink()
+    assert sorted(os.listdir(root)) == ["f", "link"]
+
+
+@pytest.mark.parametrize("data", [b"", b"a", b"a\rb\r", b"a\r\nb\nc", BOM + b"a\r\n\r\n", b"a\r\r\n"])
+async def test_writing_back_what_was_read_changes_no_byte(root, call, make, data):
+    make({"f": data})
+    result = await call("write_file", path="f", content=(await call("read_file", path="f")).value["text"])
+    assert result.value["created"] is False
+    assert (root / "f").read_bytes() == data
+
+
+@pytest.mark.parametrize(
+    ("before", "old", "new", "after", "count"),
+    [
+        (b"a b a", "a", "aa", b"aa b aa", 2),
+        (b"a\r\nb\r\n", "a", "a\nx", b"a\r\nx\r\nb\r\n", 1),
+        (b"a\r\nb\r\n", "a\r\nb", "", b"\r\n", 1),
+        (b"a\r\nb a\nb", "a\nb", "x\ny", b"x\r\ny x\ny", 2),
+        (b"a\r\nb\nc", "a\r\nb\nc", "x", b"x", 1),
+        (b"a.*\\1", ".*", "\\1", b"a\\1\\1", 1),
+    ],
+)
+async def test_an_edit_changes_only_what_it_names(root, call, make, before, old, new, after, count):
+    make({"f": before})
+    result = await call("edit_file", path="f", old=old, new=new, replace_all=count > 1)
+    assert result.value == {"path": "f", "replacements": count}
+    assert (root / "f").read_bytes() == after
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "code"),
+    [
+        ("edit_file", {"old": "z", "new": "x"}, "NO_MATCH"),
+        ("edit_file", {"old": "b", "new": "x"}, "AMBIGUOUS_MATCH"),
+        ("edit_file", {"old": "aa", "new": "x"}, "AMBIGUOUS_MATCH"),
+        ("edit_file", {"old": "", "new": "x"}, "INVALID_ARGS"),
+        ("edit_file", {"old": "aaa", "new": "\0"}, "INVALID_ARGS"),
+        ("edit_file", {"old": "b", "new": "x" * 10**6, "replace_all": True}, "TOO_LARGE"),
+        ("write_file", {"content": "\ud800"}, "INVALID_ARGS"),
+    ],
+)
+async def test_a_refused_change_loses_nothing(root, call, make, name, arguments, code):
+    text = "aaa" + "b" * 10**5
+    make({"f": text})
+    assert (await call(name, path="f", **arguments)).error.info.code == code
+    assert (root / "f").read_text() == text
+
+
+async def test_a_full_disk_leaves_the_file_and_no_draft(root, call, make, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    make({"f": "old"})
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left" in (await call("write_file", path="f", content="new")).text
+    assert {path.name: path.read_text() for path in root.iterdir()} == {"f": "old"}
+
+
+@pytest.mark.parametrize(
+    ("path", "code"),
+    [
+        ("locked", "ACCESS_DENIED"),
+        ("pipe", "NOT_A_FILE"),
+        ("a", "NOT_A_FILE"),
+        ("new/", "NOT_A_FILE"),
+        ("", "NOT_A_FILE"),
+    ],
+)
+async def test_only_a_writable_regular_file_is_replaced(root, call, make, path, code):
+    make({"locked": "old", "a/f": ""})
+    (root / "locked").chmod(0o444)
+    os.mkfifo(root / "pipe")
+    before = {path: path.stat().st_ino for path in root.iterdir()}
+    assert (await call("write_file", path=path, content="new")).error.info.code == code
+    assert {path: path.stat().st_ino for path in root.iterdir()} == before
