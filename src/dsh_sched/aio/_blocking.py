@@ -61,7 +61,10 @@ class BlockingScope:
         async def run() -> None:
             ended.set_result(await outcome.acapture(function, self.scope, *args, **kwargs))
 
-        task = self._portal.start_task_soon(run)
+        try:
+            task = self._portal.start_task_soon(run)
+        except RuntimeError:
+            raise RuntimeError("the runtime is closed, or this is its own loop, where you await ctx.scope") from None
         try:
             result = ended.result()
         except BaseException:

@@ -119,7 +119,7 @@ class Relay:
 
     def _report(self, task: asyncio.Task[Outcome]) -> None:
         result = outcome.Error(asyncio.CancelledError()) if task.cancelled() else task.result()
-        self._bridge.post_to_trio(functools.partial(self._on_result, result))
+        self._bridge.post_to_trio(functools.partial(self._on_result, result), in_turn=self._next is not None)
 
     async def _next_on_loop(self) -> Any:
         if self._in_next or self._task.done():
