@@ -75,6 +75,13 @@ async def test_a_match_in_a_huge_line_is_shown_with_its_surroundings(call, make)
     assert match["text"] == f"[…]{'a' * 100}needle{'b' * 394}[…]"
 
 
+async def test_a_large_set_is_not_run_over_a_long_line(call, make):
+    make({"f": "a" * 200_000})
+    members = "".join(chr(0x4E00 + 2 * number) for number in range(900))
+    result = await call("grep", pattern=f"[{members}a]*[cd]")
+    assert result.value["skipped"] == [{"path": "f", "reason": "LINE_TOO_LONG"}]
+
+
 async def test_a_capped_search_says_so(root, call, make):
     make({"at": "x\n" * 5_000, "over": "x\n" * 5_001})
     assert (await call("grep", pattern="x", path="at")).value["truncated"] is False

@@ -32,13 +32,15 @@ class LineMatcher:
         self._search = compiled.search
         self._literal = None if ignore_case or _SPECIAL.search(pattern) else pattern
         self._budget = _BUDGET_SECONDS
+        # A character is compared with each member of a set in turn.
+        self._cost_per_char = 1 + len(pattern.partition("[")[2].rpartition("]")[0]) // 16
 
     def may_match(self, text: str) -> bool:
         return self._literal is None or self._literal in text
 
     def can_search(self, line: str) -> bool:
         """The engine looks at its clock only every so many steps, and one step may cross the whole line."""
-        return self._literal is not None or len(line) <= _MAX_LINE_CHARS
+        return self._literal is not None or len(line) * self._cost_per_char <= _MAX_LINE_CHARS
 
     def find(self, line: str) -> int:
         """Where the first match starts, or -1.
@@ -48,7 +50,7 @@ class LineMatcher:
         """
         if self._literal is not None:
             return line.find(self._literal)
-        if len(line) <= _SHORT_LINE_CHARS:
+        if len(line) * self._cost_per_char <= _SHORT_LINE_CHARS:
             try:
                 found = self._search(line, concurrent=False, timeout=_QUICK_SECONDS)
                 return found.start() if found else -1
