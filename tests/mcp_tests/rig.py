@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import anyio
@@ -61,12 +62,21 @@ def odd_server(answers):
 
 
 class Remote:
-    """One fixture server. Over HTTP the test starts it; over stdio `mount` does."""
+    """One fixture server. Over HTTP the test starts it; over stdio `mount` does.
 
-    def __init__(self, folder, wire):
+    It is forked by ``launcher``, unless its wire ends in ``-direct``, as a test of the process itself needs.
+    """
+
+    def __init__(self, folder, wire, launcher):
         self.folder = folder
-        self.transport, self.era = wire.split("-")
-        self.args = [str(HERE / "fixture_server.py"), str(folder), self.transport, self.era]
+        self.transport, self.era, *direct = wire.split("-")
+        self.args = [
+            *([] if direct else launcher),
+            str(HERE / "fixture_server.py"),
+            str(folder),
+            self.transport,
+            self.era,
+        ]
         self.port = 0
         self._process = None
         self.offer(spec("act"))
@@ -89,6 +99,8 @@ class Remote:
         if self._process is not None:
             self._process.kill()
             self._process.wait()
+            while any(is_alive(event["pid"]) for event in self.events("started")):
+                time.sleep(0.01)
 
     def config(self, **options):
         if self.transport == "stdio":

@@ -9,15 +9,16 @@ import socket
 import sys
 import threading
 
+import attrs
 import pytest
 import trio
 
-from dsh_sched import AbortSignal, ToolCall, open_runtime
+from dsh_sched import AbortSignal, ToolCall, aio, open_runtime
 from dsh_sched.mcp import ServerConfig, mount
 from mcp_tests.rig import SDK_STREAMS, call, code_of, is_alive, odd_server, spec, until
 
 pytestmark = SDK_STREAMS
-stdio = pytest.mark.parametrize("remote", ["stdio-2026"], indirect=True)
+direct = pytest.mark.parametrize("remote", ["stdio-2026-direct"], indirect=True)
 HEALTHY = odd_server({"tools/list": {"tools": [spec("t")]}, "tools/call": {"content": []}})
 
 
@@ -65,7 +66,8 @@ async def test_a_hung_server_times_out_and_is_replaced(remote):
         assert code_of(await call(scope, "s__act", do="hang")) == "TOOL_TIMEOUT"
         assert not (await call(scope, "s__act")).is_error
         first, second = remote.events("call")
-        assert not is_alive(first["pid"]) and is_alive(second["pid"])
+        await until(lambda: not is_alive(first["pid"]))
+        assert is_alive(second["pid"])
 
 
 async def test_each_server_that_is_down_is_reported_with_its_cause_and_spoils_nothing():
@@ -93,15 +95,15 @@ async def test_each_server_that_is_down_is_reported_with_its_cause_and_spoils_no
         assert repr(name) in problem and cause in problem and "secret" not in problem
 
 
-@stdio
-async def test_a_server_that_was_down_at_first_joins_when_it_comes_up(remote):
-    async with remote.mounted(cwd=str(remote.folder / "later")) as scope:
-        assert "unavailable" in remote.problems[0] and scope.schemas() == []
-        (remote.folder / "later").mkdir()
-        await until(lambda: scope.get("s__act"))
+async def test_a_server_that_was_down_at_first_joins_when_it_comes_up(tmp_path):
+    servers = {"s": attrs.evolve(HEALTHY, cwd=str(tmp_path / "later"))}
+    async with open_runtime() as scope, mount(scope, servers) as problems:
+        assert "unavailable" in problems[0] and scope.schemas() == []
+        (tmp_path / "later").mkdir()
+        await until(lambda: scope.get("s__t"))
 
 
-@stdio
+@direct
 async def test_a_process_gets_its_own_variables_and_folder_but_not_the_hosts_secrets(remote, monkeypatch):
     monkeypatch.setenv("HOST_SECRET", "1")
     async with remote.mounted(env={"TOKEN": "t"}, cwd=str(remote.folder)) as scope:
@@ -117,7 +119,7 @@ async def test_headers_reach_the_server(remote):
     assert remote.events("call")[0]["headers"]["authorization"] == "Bearer t"
 
 
-@stdio
+@direct
 async def test_an_exception_leaves_the_mount_as_itself_with_no_tool_process_or_call_left(remote):
     async with open_runtime() as scope, scope.open_batch() as batch:
         with pytest.raises(KeyError):
@@ -129,9 +131,8 @@ async def test_an_exception_leaves_the_mount_as_itself_with_no_tool_process_or_c
         assert code_of(await handle.result()) == "MCP_CONNECTION_LOST"
 
 
+@pytest.mark.parametrize("remote", ["stdio-2026-direct", "http-2025", "http-2026"], indirect=True)
 def test_a_mount_works_under_asyncio_and_cleans_up_when_its_task_is_cancelled(remote):
-    from dsh_sched import aio
-
     async def use(done):
         async with aio.open_runtime() as scope, mount(scope, {"s": remote.config()}):
             waiting = asyncio.create_task(call(scope, "s__act", do="wait"))
@@ -156,3 +157,14 @@ def test_a_mount_works_under_asyncio_and_cleans_up_when_its_task_is_cancelled(re
         assert is_alive(remote.events("started")[0]["pid"]) == (remote.transport == "http")
 
     asyncio.run(main())
+
+
+@direct
+async def test_a_server_is_not_started_by_a_process_that_runs_under_it(remote, monkeypatch):
+    async with remote.mounted() as scope:
+        inherited = json.loads((await call(scope, "s__act", do="look-around")).value)["arguments"]["env"]
+    for name, value in inherited.items():
+        monkeypatch.setenv(name, value)
+    async with open_runtime() as scope, mount(scope, {"s": remote.config(), "other": HEALTHY}) as problems:
+        (problem,) = problems
+    assert "copies of itself" in problem and len(remote.events("started")) == 1

@@ -3,17 +3,14 @@
 import contextlib
 import importlib.util
 from collections.abc import AsyncIterator, Mapping
-from typing import TYPE_CHECKING
 
+from .. import Scope
 from ._config import ServerConfig, check_names
 from ._tasks import open_task_group
 
-if TYPE_CHECKING:
-    from .. import Scope, aio
-
 
 @contextlib.asynccontextmanager
-async def mount(scope: "Scope | aio.Scope", servers: Mapping[str, ServerConfig]) -> AsyncIterator[list[str]]:
+async def mount(scope: Scope, servers: Mapping[str, ServerConfig]) -> AsyncIterator[list[str]]:
     """Register each server's tools as ``<server>__<tool>`` while the block runs, under Trio or asyncio.
 
     Entering waits until every server has listed its tools or failed. A server that is down, or a tool that cannot
@@ -41,7 +38,7 @@ async def mount(scope: "Scope | aio.Scope", servers: Mapping[str, ServerConfig])
             yield [problem for link in links for problem in link.problems]
 
 
-async def serve(scope: "Scope", *, stdin: int, stdout: int) -> None:
+async def serve(scope: Scope, *, stdin: int, stdout: int) -> None:
     """Be an MCP server on two file descriptors, under Trio, until the input ends. Nothing else may write to ``stdout``.
 
     Calls run in an agent below ``scope`` whose approver asks the client. At the end, or on cancellation, they are

@@ -1,21 +1,18 @@
 """A mounted server: its tools in a scope, and whichever connection serves them now."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 import anyio.abc
 import anyio.to_thread
 import mcp_types as types
 
-from .. import ToolDefinition
+from .. import Scope, ToolDefinition
 from ._config import ServerConfig, logger
 from ._connection import Connection, McpError
 from ._text import printable
 from ._tools import Translator
-
-if TYPE_CHECKING:
-    from .. import Scope, aio
 
 _MAX_RETRY_SECONDS = 300
 
@@ -23,7 +20,7 @@ _MAX_RETRY_SECONDS = 300
 class Link:
     """It connects at once, but registers nothing before `start`."""
 
-    def __init__(self, name: str, config: ServerConfig, scope: "Scope | aio.Scope", tasks: anyio.abc.TaskGroup) -> None:
+    def __init__(self, name: str, config: ServerConfig, scope: Scope, tasks: anyio.abc.TaskGroup) -> None:
         self.problems: dict[str, None] = {}
         self._name = name
         self._config = config

@@ -1,6 +1,7 @@
 """The streams to one server, and words for the ways in which they fail."""
 
 import contextlib
+import hashlib
 import os
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -15,6 +16,9 @@ from mcp.shared.exceptions import ConnectionClosedError
 
 from ._config import ServerConfig
 from ._tasks import open_task_group
+
+# Marks of the servers that this process runs under. A client's own config, given to `serve`, lists `serve` too.
+_ANCESTRY = "DSH_SCHED_MCP_ANCESTRY"
 
 
 class Transport:
@@ -63,7 +67,7 @@ class Transport:
             process = StdioServerParameters(
                 command=os.path.expanduser(config.command),
                 args=list(config.args),
-                env=dict(config.env),
+                env={**config.env, _ANCESTRY: _ancestry_of(config)},
                 cwd=config.cwd and os.path.expanduser(config.cwd),
             )
             # A notebook's sys.stderr has no descriptor for a child to inherit.
@@ -72,7 +76,7 @@ class Transport:
             return
         headers = {name: value.strip() for name, value in config.headers.items()}
         if config.sse:
-            async with sse_client(config.url, headers) as streams:
+            async with sse_client(config.url, headers, sse_read_timeout=max(300, config.timeout_ms / 1000)) as streams:
                 yield streams
             return
         # The config's own timeouts bound every wait.
@@ -89,6 +93,14 @@ class Transport:
         """The SDK's errors leave out the status, which is what tells a bad token from a bad address."""
         if response.request.method == "POST":
             self._refusal = _status(response) if response.is_error else ""
+
+
+def _ancestry_of(config: ServerConfig) -> str:
+    mark = hashlib.sha256(ascii((config.command, list(config.args), config.cwd)).encode()).hexdigest()[:16]
+    ancestors = os.environ.get(_ANCESTRY, "").split()
+    if mark in ancestors:
+        raise ValueError("it would start copies of itself without end; take it out of the config that it reads")
+    return " ".join([*ancestors, mark])
 
 
 def _status(response: httpx2.Response) -> str:
