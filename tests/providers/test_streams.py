@@ -5,7 +5,7 @@ import pytest
 
 from dsh_sched import AbortSignal, tool
 from dsh_sched.providers import BrokenStreamError
-from providers.wire_formats import ANTHROPIC, CHAT, checked, codes
+from providers.wire_formats import ANTHROPIC, CHAT, RESPONSES, checked, codes
 
 TWO = [("a", "echo", '{"text": "one"}'), ("b", "echo", '{"text": "two"}')]
 
@@ -87,7 +87,9 @@ def test_wherever_a_stream_breaks_only_whole_calls_run_and_the_turn_is_valid(api
                 await api.provider.run_stream(scope, stream_of(events[:end]))
             turn = caught.value.turn
             sizes.add(len(checked(api, turn)))
-            assert api is CHAT or api is ANTHROPIC or [item["type"] for item in turn.assistant] != ["reasoning"]
+            if api is not CHAT:
+                parts = turn.assistant["content"] if api is ANTHROPIC else turn.assistant
+                assert [part["type"] for part in parts] not in (["reasoning"], ["thinking"])
         assert sizes == {0, 1, 2}
         assert set(ran) <= {"one", "two"}
 
@@ -190,3 +192,21 @@ def test_anthropic_server_tools_and_citations_are_kept_and_an_incomplete_block_i
         assert checked(ANTHROPIC, turn) == ran == []
         text = {"type": "text", "text": "So.", "citations": [citation]}
         assert turn.assistant["content"] == [{**search, "input": {"query": "q"}}, found, text]
+
+
+@pytest.mark.parametrize("quirk", ["numbered from one", "only the final response", "no final output", "out of order"])
+def test_responses_streams_of_compatible_servers_run_each_call_once(in_runtime, ran, quirk):
+    *events, end = RESPONSES.events(TWO)
+    done = [event for event in events if event["type"] == "response.output_item.done"]
+    streams = {
+        "numbered from one": [*({**event, "output_index": event["output_index"] + 1} for event in done), end],
+        "only the final response": [end],
+        "no final output": [*done, {**end, "response": {"output": []}}],
+        "out of order": [*reversed(done), end],
+    }
+
+    @in_runtime
+    async def _(scope):
+        assert checked(RESPONSES, await RESPONSES.provider.run_stream(scope, streams[quirk])) == ran == ["one", "two"]
+        with pytest.raises(BrokenStreamError, match="came twice"):
+            await RESPONSES.provider.run_stream(scope, [*done, done[-1], end])

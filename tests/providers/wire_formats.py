@@ -23,6 +23,8 @@ def assert_fits(kind, value):
 
 
 def _listed(value):
+    if isinstance(value, pydantic.BaseModel):
+        value = {key: getattr(value, key) for key in value.model_fields_set & type(value).model_fields.keys()}
     if isinstance(value, dict):
         return {key: _listed(item) for key, item in value.items()}
     return value if isinstance(value, str) or not hasattr(value, "__iter__") else [_listed(item) for item in value]

@@ -108,7 +108,7 @@ async def run_streamed(reply: Reply[_A], scope: Scope, events: Events, **options
     except Exception as error:
         if error is not fault:
             raise
-        raise BrokenStreamError(f"the stream broke: {str(error) or repr(error)}", _turn(reply, batch)) from error
+        raise BrokenStreamError(f"the stream broke: {error!r}", _turn(reply, batch)) from error
     return _turn(reply, batch)
 
 

@@ -12,6 +12,7 @@ from ._wire import NO_OUTPUT, Json, expect, objects, showable, whole_object
 __all__ = ["calls", "run", "run_stream", "tools"]
 
 _NATURAL_ENDS = (None, "tool_use", "end_turn", "pause_turn")
+_NEVER_LAST = ("thinking", "redacted_thinking", "server_tool_use", "mcp_tool_use")  # In a reply that broke off.
 
 
 def tools(scope: Scope) -> list[Any]:
@@ -56,12 +57,13 @@ class _AnthropicReply(Reply[Any]):
         cut_short = message.get("stop_reason") not in _NATURAL_ENDS and not message.get("incomplete_content")
         for block in blocks:
             self._add(block, "", cut_off=cut_short and block is blocks[-1])
-        self.finished = message.get("stop_reason") is not None
+        self.finished = True
 
     def feed(self, event: Json) -> None:
         match event.get("type"):
             case "message_start":
                 self.read({**event["message"], "role": "assistant"})
+                self.finished = event["message"].get("stop_reason") is not None
             case "content_block_start":
                 self._settle_doubt(cut_off=False)
                 self._open[event["index"]] = (event["content_block"], [])
@@ -106,7 +108,10 @@ class _AnthropicReply(Reply[Any]):
             self._blocks.append(block)
 
     def assistant(self) -> Json:
-        return {"role": "assistant", "content": self._blocks}
+        blocks = list(self._blocks)
+        while not self.finished and blocks and blocks[-1].get("type") in _NEVER_LAST:
+            blocks.pop()
+        return {"role": "assistant", "content": blocks}
 
     def answers(self, answered: Answered, contexts: Sequence[UserMessage]) -> list[Json]:
         results = [

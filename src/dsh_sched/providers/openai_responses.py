@@ -53,7 +53,9 @@ class _ResponsesReply(Reply[list[Any]]):
     def feed(self, event: Json) -> None:
         match event.get("type"):
             case "response.output_item.done":
-                self._held[event["output_index"]] = event["item"]
+                if (index := event["output_index"]) in self._items or index in self._held:
+                    raise ValueError(f"output item {index} came twice")
+                self._held[index] = event["item"]
                 self._release(ended=False, cut_short=False)
             case "response.completed" | "response.incomplete" as kind:
                 self._finish(event["response"].get("output"), kind.removeprefix("response."))
@@ -63,11 +65,11 @@ class _ResponsesReply(Reply[list[Any]]):
                 raise ValueError(f"the server reported {event.get('message') or event}")
 
     def _finish(self, output: object, status: object) -> None:
-        for index, item in enumerate(objects(output, "the output items")):
-            if "type" not in item:
-                raise ValueError(f"expected a Responses output item, which has a type, not {item!r:.80}")
-            if index not in self._items:
-                self._held[index] = item
+        items = objects(output, "the output items")
+        if len(items) > len(self._items) + len(
+            self._held
+        ):  # Else a server that numbers them oddly would run one twice.
+            self._held |= {index: item for index, item in enumerate(items) if index not in self._items}
         self._release(ended=True, cut_short=status not in _COMPLETE)
         self.finished = True
 
@@ -78,7 +80,7 @@ class _ResponsesReply(Reply[list[Any]]):
             item = self._held[index]
             if not ended and index > len(self._items):
                 return
-            if item.get("type") == "function_call":
+            if expect(item.get("type"), str, "an output item's type") == "function_call":
                 text = argument_text(item)
                 doubtful = len(self._held) == 1 and whole_object(text) is None
                 if doubtful and not ended:
@@ -89,7 +91,7 @@ class _ResponsesReply(Reply[list[Any]]):
 
     def assistant(self) -> list[Json]:
         items = [item for _, item in sorted(self._items.items())]
-        while not self.finished and items and items[-1].get("type") == "reasoning":
+        while not self.finished and items and items[-1]["type"] == "reasoning":
             items.pop()  # It is valid only with the item that it led to.
         return [{key: value for key, value in item.items() if (key, value) != ("status", None)} for item in items]
 
