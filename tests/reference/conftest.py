@@ -1,0 +1,14 @@
+import pytest
+
+from dsh_sched import open_runtime
+
+
+@pytest.fixture
+def events():
+    return []
+
+
+@pytest.fixture
+async def runtime(events):
+    async with open_runtime(log=events) as root:
+        yield root
