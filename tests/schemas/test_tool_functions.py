@@ -54,8 +54,8 @@ def test_keywords_override_the_function():
 
 
 DOCSTRINGS = {
-    "google": "Find rows.\n\nMore detail.\n\nArgs:\n    query (str): What to\n        look for.\n    limit: How many.\n\n"
-    "Returns:\n    The rows.\n",
+    "google": "Find rows.\n\nMore detail.\n\nArgs:\n    query (str): What to\n        look for.\n"
+    "    limit: How many.\n\nReturns:\n    The rows.\n",
     "numpy": "Find rows.\n\nMore detail.\n\nParameters\n----------\nquery : str\n    What to\n    look for.\n"
     "limit : int, optional\n    How many.\n\nReturns\n-------\nlist\n    The rows.\n",
     "sphinx": "Find rows.\n\nMore detail.\n\n:param query: What to\n    look for.\n:type query: str\n"
