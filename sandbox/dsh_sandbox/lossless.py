@@ -1,9 +1,12 @@
 """What counts as lossless JSON. It lives here because host and child must agree on it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
-JsonValue: TypeAlias = "bool | int | float | str | Sequence[JsonValue] | Mapping[str, JsonValue] | None"
+if TYPE_CHECKING:
+    JsonValue: TypeAlias = "bool | int | float | str | Sequence[JsonValue] | Mapping[str, JsonValue] | None"
+else:
+    JsonValue = Any  # So that it can be used in annotations that are evaluated, such as a tool's.
 
 MAX_DEPTH = 128
 _INT_LIMIT = 10**4300  # CPython refuses to print or parse more digits.

@@ -8,7 +8,7 @@ import builtins
 import keyword
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from ..tools.definition import ToolDefinition
@@ -23,15 +23,18 @@ _CONSTRAINTS = (
 )  # fmt: skip
 _MAX_DEPTH = 24
 
+# The name and text of each type, by the name it wanted and its body, so that tools can share one.
+_Declared: TypeAlias = dict[tuple[str, str], tuple[str, str]]
+
 
 def declarations(tools: Iterable[ToolDefinition]) -> str:
     """The types and the ``Tools`` class that declare these tools, in order of name."""
-    types: list[str] = []
+    types: _Declared = {}
     taken = set(_TAKEN)
     ordered = sorted(tools, key=lambda tool: tool.name)
     taken.update(tool.name for tool in ordered)
     methods = [_method(tool, types, taken) for tool in ordered]
-    return "\n\n".join([*types, "class Tools:\n" + ("\n\n".join(methods) or "    pass")])
+    return "\n\n".join([*(text for _, text in types.values()), "class Tools:\n" + ("\n\n".join(methods) or "    pass")])
 
 
 def comment(text: str, indent: str = "") -> str:
@@ -53,7 +56,7 @@ def _docstring(text: str, indent: str) -> str:
     return f'{indent}"""{body}"""' if body else f"{indent}..."
 
 
-def _method(tool: ToolDefinition, types: list[str], taken: set[str]) -> str:
+def _method(tool: ToolDefinition, types: _Declared, taken: set[str]) -> str:
     stem = _class_name(tool.name)
     arguments, output = _Types(tool.parameters, types, taken), _Types(tool.output.schema, types, taken)
     result = output.of(tool.output.schema, f"{stem}Result")
@@ -126,7 +129,7 @@ def _fresh(name: str, taken: set[str]) -> str:
 class _Types:
     """Annotations for the nodes of one schema. The named types that they need are added to ``types``."""
 
-    def __init__(self, root: Mapping[str, Any], types: list[str], taken: set[str]) -> None:
+    def __init__(self, root: Mapping[str, Any], types: _Declared, taken: set[str]) -> None:
         self._root = root
         self._types = types
         self._taken = taken
@@ -197,10 +200,9 @@ class _Types:
             line = f"{field}: {annotation}" if as_class else f"{field!r}: {annotation!r},"
             lines.append(f"{comment(_note(child), '    ')}    {line}")
         body = "\n".join(lines)
-        self._types.append(
-            f"class {name}(TypedDict):\n{body}" if as_class else f"{name} = TypedDict({name!r}, {{\n{body}\n}})"
-        )
-        return name
+        text = f"class {name}(TypedDict):\n{body}" if as_class else f"{name} = TypedDict({name!r}, {{\n{body}\n}})"
+        self._names[id(node)] = self._types.setdefault((hint, body), (name, text))[0]
+        return self._names[id(node)]
 
     def _reference(self, reference: str, hint: str, depth: int) -> str:
         target = self._target(reference)
@@ -213,7 +215,7 @@ class _Types:
             return self._record(target, wanted, depth + 1)
         name = self._aliases[id(target)] = _fresh(wanted, self._taken)
         annotation = self.of(target, name, depth + 1)
-        self._types.append(f"{name}: TypeAlias = {annotation!r}")
+        self._types[name, annotation] = name, f"{name}: TypeAlias = {annotation!r}"
         return name
 
     def _target(self, reference: Any) -> Any:

@@ -3,6 +3,7 @@
 ``jsonschema`` is imported on first use, as it takes about as long to import as Trio does.
 """
 
+import graphlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
@@ -32,7 +33,7 @@ class FullSchema(FrozenDict):
         if not isinstance(frozen, dict):
             raise JsonSchemaError(["schema must be an object or a boolean"])
         try:
-            faults = list(_malformations(frozen)) or list(_dangling_references(frozen))
+            faults = list(_malformations(frozen)) or list(_bad_references(frozen))
         except RecursionError:
             faults = ["schema is nested too deeply to be checked"]
         if faults:
@@ -99,19 +100,20 @@ def _malformations(schema: Mapping[str, Any]) -> Iterator[str]:
     yield from dict.fromkeys(f"{format_path('schema', e.absolute_path)}: {e.message:.200}" for e in errors)
 
 
-def _dangling_references(schema: Mapping[str, Any]) -> Iterator[str]:
+def _bad_references(schema: Mapping[str, Any]) -> Iterator[str]:
     from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
     from referencing.exceptions import Unresolvable
 
     specification = _specification(schema)
     root = specification.create_resource(schema)
-    pending, seen = [(root, REGISTRY.resolver_with_root(root))], set()
+    pending = [(root, REGISTRY.resolver_with_root(root))]
+    seen: dict[int, set[int]] = {}  # For each node, those that judge the same value on its behalf.
     while pending:
         resource, resolver = pending.pop()
         node = resource.contents
         if not isinstance(node, dict) or id(node) in seen:
             continue
-        seen.add(id(node))
+        same_value = seen[id(node)] = set(map(id, _applied_in_place(node)))
         pending.extend((child, resolver.in_subresource(child)) for child in resource.subresources())
         for target in (node[keyword] for keyword in ("$ref", "$dynamicRef") if keyword in node):
             try:
@@ -122,5 +124,17 @@ def _dangling_references(schema: Mapping[str, Any]) -> Iterator[str]:
             if not isinstance(found.contents, (dict, bool)):
                 yield f"the reference {target!r} leads to something that is not a schema"
             elif isinstance(found.contents, FrozenDict):
+                if target == node.get("$ref"):
+                    same_value.add(id(found.contents))
                 # It may lie under an unknown keyword, where the walk would not reach its own references.
                 pending.append((specification.create_resource(found.contents), found.resolver))
+    try:
+        graphlib.TopologicalSorter(seen).prepare()
+    except graphlib.CycleError:
+        yield "its references go round in a loop without entering the value"
+
+
+def _applied_in_place(node: Mapping[str, Any]) -> Iterator[object]:
+    yield from (node[keyword] for keyword in ("not", "if", "then", "else") if keyword in node)
+    for keyword in ("allOf", "anyOf", "oneOf"):
+        yield from node.get(keyword, ())

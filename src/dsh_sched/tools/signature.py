@@ -4,30 +4,33 @@ import contextlib
 import copy
 import functools
 import inspect
-import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from inspect import Parameter
 from typing import Any
 
-import docstring_parser
-
-from ..schema.hints import Hint, assembled, schemas_for, to_json
-from ..schema.subset import JsonSchemaNode
+from ..schema.hints import UNIONS, Hint, Hints, is_json, to_json
+from ..schema.records import resolved
 from ..values.errors import ToolArgsError, ToolOutputError
-from ..values.json import FrozenDict, freeze
+from ..values.json import FrozenDict
 from .definition import Arguments, InjectedContext
+from .docstrings import read_docstring
 
 
 class Signature:
     def __init__(self, function: Callable[..., Any], local_names: Mapping[str, Any]) -> None:
         self._function = function
-        source = _source_of(function)
+        source, bound = _source_of(function)
         self.name: str = getattr(source, "__name__", type(source).__name__)
         written = source if inspect.isroutine(source) or inspect.isclass(source) else type(source).__call__
-        self._names = getattr(written, "__globals__", {}), local_names
+        global_names = getattr(inspect.unwrap(written), "__globals__", {})
+        inputs, outputs = Hints(local_names, output=False), Hints(local_names, output=True)
+
+        def resolve(annotation: Any) -> Any:
+            return Any if annotation is Parameter.empty else resolved(annotation, global_names, local_names)
 
         self._hints: dict[str, Hint] = {}
+        self._hidden = set(bound)  # What a partial has bound is neither shown to the model nor its to set.
         self._context_names: list[str] = []
         self._positional: list[Parameter] = []
         self._mutable_defaults: dict[str, Any] = {}
@@ -36,33 +39,31 @@ class Signature:
         self._extra: Hint | None = None
         signature = inspect.signature(function)
         for parameter in signature.parameters.values():
-            with self._blaming(f"parameter {parameter.name!r}"):
-                self._add(parameter)
+            if parameter.name not in bound:
+                with self._blaming(f"parameter {parameter.name!r}"):
+                    self._add(parameter, resolve(parameter.annotation), inputs)
         with self._blaming("the return type"):
-            self._result = Hint(self._resolved(signature.return_annotation))
+            returns = resolve(signature.return_annotation)
+            output = outputs.of(returns).schema
+        self._returns_json = is_json(returns)
 
-        text = inspect.getdoc(source) or ""
-        docstring = docstring_parser.parse(text)
-        notes = {note.arg_name: note.description for note in docstring.params if note.description}
-        documented = notes.keys() & signature.parameters.keys()
-        self.description = _description(docstring) if documented else text
-        self.parameters = self._parameters_schema(notes)
-        (output,), definitions = schemas_for([self._result], output=True)
-        if documented and docstring.returns and docstring.returns.description:
-            output.setdefault("description", docstring.returns.description)
-        self.output = assembled(output, definitions)
+        own = written.__doc__ if inspect.isfunction(written) else None
+        text = inspect.cleandoc(own) if own else inspect.getdoc(source) or ""
+        self.description, notes, result_note = read_docstring(text, signature.parameters)
+        self.parameters = inputs.document(self._parameters_schema(notes))
+        self.output = outputs.document({"description": result_note, **output} if result_note else output)
 
     def call(self, arguments: Arguments, context: object) -> Any:
         values = copy.deepcopy(self._mutable_defaults) if self._mutable_defaults else {}
         for name, value in arguments.items():
             hint = self._hints.get(name, self._extra)
             try:
-                if hint is None or name in self._context_names:
+                if hint is None or name in self._hidden:
                     raise ValueError("there is no such parameter")
                 values[name] = hint.decode(value)
             except ValueError as error:
                 raise ToolArgsError(f"invalid arguments: arguments.{name}: {error}") from None
-        for name in self._context_names:
+        for name in self._hidden:
             values[name] = context
         if self._positional:
             return self._function(*[values.pop(p.name, p.default) for p in self._positional], **values)
@@ -70,7 +71,7 @@ class Signature:
 
     def encode(self, value: object) -> object:
         try:
-            return self._result.encode(value)
+            return value if self._returns_json else to_json(value)
         except (TypeError, ValueError, RecursionError) as error:
             raise ToolOutputError(f"tool {self.name!r} gave a value that is not JSON: {error}") from None
 
@@ -84,13 +85,7 @@ class Signature:
         except Exception as error:
             raise TypeError(f"@tool cannot express {part} of {self.name}: {error}") from error
 
-    def _resolved(self, annotation: Any) -> Any:
-        if annotation is Parameter.empty:
-            return Any
-        holder = types.SimpleNamespace(__annotations__={"it": annotation})
-        return typing.get_type_hints(holder, *self._names, include_extras=True)["it"]
-
-    def _add(self, parameter: Parameter) -> None:
+    def _add(self, parameter: Parameter, annotation: Any, inputs: Hints) -> None:
         name, default = parameter.name, parameter.default
         if parameter.kind is Parameter.VAR_POSITIONAL:
             raise TypeError("a model passes arguments by name; take a list")
@@ -100,51 +95,41 @@ class Signature:
             raise TypeError("put Field(...) inside Annotated[...], and give a plain default")
         if parameter.kind is Parameter.POSITIONAL_ONLY:
             self._positional.append(parameter)
-        annotation = self._resolved(parameter.annotation)
         if _takes_context(annotation):
             self._context_names.append(name)
+            self._hidden.add(name)
         elif parameter.kind is Parameter.VAR_KEYWORD:
-            self._extra = Hint(annotation)
+            self._extra = inputs.of(annotation)
+        elif default is Parameter.empty:
+            self._hints[name] = inputs.of(annotation)
+            self._required.append(name)
         else:
-            self._hints[name] = Hint(annotation)
-            if default is Parameter.empty:
-                self._required.append(name)
-                return
-            if isinstance(default, (list, dict, set)):
-                self._mutable_defaults[name] = default
-            with contextlib.suppress(TypeError, ValueError):  # A sentinel has no JSON form to show.
-                self._defaults[name] = freeze(to_json(default))
+            hint = self._hints[name] = inputs.with_default(annotation, default)
+            if "default" in hint.schema:
+                self._defaults[name] = hint.schema["default"]
+                if isinstance(self._defaults[name], (list, dict)):
+                    self._mutable_defaults[name] = default
 
-    def _parameters_schema(self, notes: Mapping[str, str]) -> JsonSchemaNode:
-        extra = [self._extra] if self._extra else []
-        schemas, definitions = schemas_for([*self._hints.values(), *extra], closed=True)
-        others = (schemas.pop() or True) if extra else False
-        properties = dict(zip(self._hints, schemas, strict=True))
-        for name, schema in properties.items():
-            if name in notes:
-                schema.setdefault("description", notes[name])
-            if name in self._defaults:
-                schema["default"] = self._defaults[name]
+    def _parameters_schema(self, notes: Mapping[str, str]) -> dict[str, Any]:
+        properties = {name: dict(hint.schema) for name, hint in self._hints.items()}
+        for name in properties.keys() & notes.keys():
+            properties[name].setdefault("description", notes[name])
         required = {"required": self._required} if self._required else {}
-        schema = {"type": "object", "properties": properties, **required, "additionalProperties": others}
-        return assembled(schema, definitions)
+        others = False if self._extra is None else self._extra.schema or True
+        return {"type": "object", "properties": properties, **required, "additionalProperties": others}
 
 
-def _source_of(function: Any) -> Any:
+def _source_of(function: Any) -> tuple[Any, set[str]]:
+    """The callable as it was written, and the keywords that partials have bound since."""
+    bound: set[str] = set()
+    function = inspect.unwrap(function, stop=lambda inner: isinstance(inner, functools.partial))
     while isinstance(function, functools.partial):
-        function = function.func
-    return inspect.unwrap(function)
+        bound.update(function.keywords)
+        function = inspect.unwrap(function.func, stop=lambda inner: isinstance(inner, functools.partial))
+    return function, bound
 
 
 def _takes_context(annotation: Any) -> bool:
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+    if typing.get_origin(annotation) in UNIONS:
         return any(map(_takes_context, typing.get_args(annotation)))
     return isinstance(annotation, type) and InjectedContext in annotation.__mro__
-
-
-def _description(docstring: docstring_parser.Docstring) -> str:
-    """The docstring less its parameters and result, which the schemas carry."""
-    described = (docstring_parser.DocstringParam, docstring_parser.DocstringReturns)
-    docstring = copy.copy(docstring)
-    docstring.meta = [section for section in docstring.meta if not isinstance(section, described)]
-    return docstring_parser.compose(docstring).strip()
