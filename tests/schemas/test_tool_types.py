@@ -192,6 +192,20 @@ class Letter:
     copy_to: Address | None = None
 
 
+@dataclasses.dataclass
+class Scaled:
+    size: int
+    factor: dataclasses.InitVar[int] = 1
+
+    def __post_init__(self, factor):
+        self.size *= factor
+
+
+@dataclasses.dataclass
+class DayBox(Box[date]):
+    label: str = ""
+
+
 class Opaque:
     pass
 
@@ -343,6 +357,13 @@ CASES = {
     "meta": (Annotated[int, msgspec.Meta(ge=1)], [(1, 1)], [0]),
     "meta on items": (list[Annotated[str, msgspec.Meta(pattern="^a")]], [(["a"], ["a"])], [["b"]]),
     "aware datetime": (Annotated[datetime, msgspec.Meta(tz=True)], [], ["2024-01-02T03:04:05"]),
+    "init-only field": (Scaled, [({"size": 2, "factor": 3}, Scaled(6))], [{"size": 2, "factor": "3"}]),
+    "child of a generic": (DayBox, [({"item": "2024-01-02"}, DayBox(date(2024, 1, 2)))], [{"item": 1}]),
+    "dict with literal keys": (dict[Literal["a"], int], [({"a": 1}, {"a": 1})], [{"b": 1}]),
+    "dict with date keys": (dict[date, int], [({"2024-01-02": 1}, {date(2024, 1, 2): 1})], [{"x": 1}]),
+    "dict of unions": (dict[str, Point | Circle | None], [({"a": None}, {"a": None})], [{"a": {}}]),
+    "list of optionals": (list[int | None], [([1.0, None], [1, None])], [["1"]]),
+    "list of floats": (list[float], [([1], [1.0])], [[True]]),
     "unrelated note": (Annotated[int, object()], [(1, 1)], ["1"]),
 }  # fmt: skip
 
@@ -466,3 +487,16 @@ async def test_two_classes_of_one_name_keep_their_own_schemas():
     definition, _ = taking(tuple[first, second, third, fourth])
     result = await run(definition, subject=[{"part": {"a": 1}}, {"part": {"b": "x"}}, {"c": 1}, {"d": "x"}])
     assert not result.is_error, result.text
+
+
+@pytest.mark.parametrize(
+    ("annotation", "outside"),
+    [(Annotated[Decimal, Field(ge=0)], "-1"), (Annotated[date, Field(gt=date(2020, 1, 1))], "2019-01-02")],
+)
+async def test_a_bound_that_no_keyword_expresses_is_enforced_or_refused_by_name(annotation, outside):
+    try:
+        definition, _ = taking(annotation)
+    except TypeError as error:
+        assert "parameter 'subject'" in str(error)
+    else:
+        assert (await run(definition, subject=outside)).is_error
