@@ -55,6 +55,7 @@ def test_an_entry_means_what_it_means_to_other_clients(entry, fields, monkeypatc
         ({"command": "x", "headers": {"A": "b"}}, "'headers' applies only to a server with a 'url'"),
         ({"command": "x", "type": "http"}, "needs a 'url'"),
         ({"command": "x", "timeout_ms": 0}, "'timeout_ms' must be a positive number"),
+        ({"command": "x", "timeout_ms": float("nan")}, "'timeout_ms' must be a positive number"),
         ({"command": "x", "timeout_ms": True}, "'timeout_ms' must be a positive number"),
         ({"command": "x", "parallel": ["a"]}, "'parallel' must be true, false, or a table"),
         ({"command": "x", "exclude_tools": "rm"}, "'exclude_tools' must be a list"),

@@ -168,3 +168,10 @@ async def test_a_server_is_not_started_by_a_process_that_runs_under_it(remote, m
     async with open_runtime() as scope, mount(scope, {"s": remote.config(), "other": HEALTHY}) as problems:
         (problem,) = problems
     assert "copies of itself" in problem and len(remote.events("started")) == 1
+
+
+@pytest.mark.parametrize("remote", ["stdio-2026"], indirect=True)
+async def test_legacy_opens_with_the_handshake(remote):
+    async with remote.mounted(legacy=True) as scope:
+        await call(scope, "s__act")
+    assert remote.events("call")[0]["protocol"].startswith("2025")

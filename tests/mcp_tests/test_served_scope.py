@@ -231,3 +231,17 @@ async def test_the_client_gets_a_programs_images_and_nothing_that_policy_took_ou
         types.ImageContent(mime_type="image/png", data="AAAA"),
     ]
     assert "secret" not in result.model_dump_json()
+
+
+async def test_serving_ends_with_the_error_if_the_log_cannot_be_written():
+    class FullDisk:
+        def append(self, event):
+            if event["type"] == "tool/call":
+                raise OSError("no space left")
+
+    with pytest.RaisesGroup(pytest.RaisesExc(match="no space left"), flatten_subgroups=True):
+        async with open_runtime(log=FullDisk()) as scope, client_of(scope, "auto") as client:
+            ran = gate_payments(scope)
+            with contextlib.suppress(MCPError):
+                await client.call_tool("bump")
+    assert ran == []

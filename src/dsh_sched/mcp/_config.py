@@ -54,14 +54,15 @@ def _field(default: Any, is_sound: Callable[[Any], bool], wanted: str, *, repr: 
 
 
 _NAMES = 'a list of the server\'s own tool names, such as ["git_log"]'
-_DURATION = "a positive number of milliseconds"
+_DURATION = "a positive number of milliseconds, without quotes"
 
 
 @attrs.frozen(kw_only=True)
 class ServerConfig:
     """A server to start (``command``) or to reach over HTTP (``url``).
 
-    ``parallel`` overrides ``readOnlyHint``, for all tools or by the server's own tool names.
+    ``parallel`` overrides ``readOnlyHint``, for all tools or by the server's own tool names. ``legacy`` opens with
+    the 2025 handshake, without first asking whether the server has the 2026 protocol.
     """
 
     command: str | None = _field(None, _is_text, 'a program\'s name or path; its arguments go in "args"')
@@ -73,6 +74,7 @@ class ServerConfig:
         attrs.Factory(dict), _is_headers, "a table of header names and one-line ASCII strings", repr=False
     )
     sse: bool = _field(False, lambda value: isinstance(value, bool), "true or false")
+    legacy: bool = _field(False, lambda value: isinstance(value, bool), "true or false")
     timeout_ms: float = _field(120_000, _is_duration, _DURATION)
     connect_timeout_ms: float = _field(20_000, _is_duration, _DURATION)
     parallel: bool | Mapping[str, bool] | None = _field(
@@ -172,8 +174,9 @@ def _parse_server(entry: Mapping[str, Any]) -> ServerConfig:
             raise ValueError(f"unknown key {written!r}; {advice}")
         if key in ("command", "args", "env", "cwd", "url", "headers"):
             value = _expanded(value, written)
-        if fields.setdefault(key, value) != value:
+        if key in fields and fields[key] != value:
             raise ValueError(f"{written!r} and another key both give the {key!r}; keep one")
+        fields[key] = value
     if "type" in fields:
         written = fields.pop("type")
         kind = re.sub("[-_]", "", str(written).lower())

@@ -65,11 +65,10 @@ class Connection:
             if replaced is not None and not replaced._calls:
                 await replaced._closed.wait()  # Its process may hold a port or a lock.
             with self._lifetime:
-                self._lifetime.deadline = anyio.current_time() + self._config.connect_timeout_ms / 1000
                 try:
-                    await self._hold("auto")
+                    await self._hold("legacy" if self._config.legacy else "auto")
                 except Exception:
-                    if self._client is not None or not self._hung_up:
+                    if self._client is not None or self._config.legacy or not self._hung_up:
                         raise
                     # Some older servers exit unless their first request is the handshake.
                     await self._hold("legacy")
@@ -122,6 +121,7 @@ class Connection:
         return result
 
     async def _hold(self, mode: str) -> None:
+        self._lifetime.deadline = anyio.current_time() + self._config.connect_timeout_ms / 1000
         client = Client(
             self._transport.open(),
             mode=mode,
