@@ -12,7 +12,10 @@ from .link import Link, encoded
 from .run import Run
 from .wire import EXIT_MEMORY, EXIT_TIMEOUT, Settings
 
-_REHEARSAL = "total = 0\nfor n in [1, 2]:\n    total += await asyncio.sleep(0, n)\nreturn {'total': [total]}"
+_REHEARSALS = (
+    "total = 0\nfor n in [1, 2]:\n    total += await asyncio.sleep(0, n)\nreturn {'total': [total]}",
+    "return len([0])",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,9 +30,10 @@ class Inheritance:
 
 
 def rehearse(inheritance: Inheritance) -> None:
-    """Run a trivial program. A fresh child takes a page fault for each page it writes; this takes them early."""
+    """Run trivial programs. A fresh child takes a page fault for each page it writes; this takes them early."""
     link = Link(1, inheritance.settings)  # Standard output is the null device.
-    Run(link, inheritance.library, inheritance.settings).execute(_REHEARSAL, link.send_payload)
+    for source in _REHEARSALS:
+        Run(link, inheritance.library, inheritance.settings).execute(source, link.send_payload)
 
 
 def main(descriptor: int, inheritance: Inheritance, *, spare: bool) -> NoReturn:

@@ -15,7 +15,7 @@ from .loop import ProgramLoop
 from .lossless import NotJsonError, freeze
 from .wire import Settings
 
-# A script that awaits nothing and runs an event loop of its own starts, as in CPython, with none running.
+# A script that awaits nothing starts, as in CPython, with no loop running, unless it may count on ours.
 _SIGNS_OF_OWN_LOOP = ("event_loop", "asyncio.run", "Runner")
 
 
@@ -60,11 +60,11 @@ class Run:
             self._names["__doc__"] = ast.get_docstring(tree, clean=False)
         code = graft.compile_program(tree)
         main = self._main(types.FunctionType(code, self._names), on_end)
-        if graft.awaits(code) or not any(sign in source for sign in _SIGNS_OF_OWN_LOOP):
+        if graft.awaits(code) or ("asyncio" in source and not any(sign in source for sign in _SIGNS_OF_OWN_LOOP)):
             self._loop.run_until_complete(main)
         else:
             asyncio.set_event_loop(self._loop)
-            main.send(None)
+            next(main.__await__(), None)
 
     async def _main(self, function: Any, on_end: Callable[[bytes], None]) -> None:
         try:

@@ -13,7 +13,7 @@ from ..schema.validate import Violation
 from ..tools.definition import ToolDefinition, ToolSchema
 from ..tools.modes import EXCLUSIVE, PARALLEL, Claims, ToolExecutionMode
 from ..tools.registry import Layer
-from ..values.errors import ToolArgsError, ToolError, leaves
+from ..values.errors import ToolArgsError, ToolError, is_a, leaves
 from ..values.results import (
     ABORTED,
     ABORTED_BEFORE_DISPATCH,
@@ -157,13 +157,13 @@ class Call:
         Trio raises `Cancelled` anew at every checkpoint, so it is safe to stop one here. KeyboardInterrupt
         and SystemExit come once, so they go to the batch, which aborts, drains and raises them again.
         """
-        causes = [leaf for leaf in leaves(error) if not isinstance(leaf, trio.Cancelled)]
+        causes = [leaf for leaf in leaves(error) if not is_a(leaf, trio.Cancelled)]
         for cause in causes:
-            if isinstance(cause, (KeyboardInterrupt, SystemExit)):
+            if is_a(cause, KeyboardInterrupt, SystemExit):
                 self.origin.interrupt(cause)
                 return self.aborted_result()
         log_error = self.origin.journal and self.origin.journal.error  # The caller is about to get that one.
-        if not all(isinstance(cause, ToolError) or cause is log_error for cause in causes):
+        if not all(is_a(cause, ToolError) or cause is log_error for cause in causes):
             try:
                 logger.warning("the %s of a call to %r raised", culprit, self.execution.name, exc_info=error)
             except BaseException:  # Even formatting an exception runs its code.

@@ -136,12 +136,16 @@ _NO_LIMIT: Any = _NoLimit()
 
 
 async def _in_thread(definition: ToolDefinition, context: ToolRunContext) -> object:
-    # Boxed, because a plain callable may return a coroutine, which Trio would refuse.
-    (value,) = await trio.to_thread.run_sync(
-        lambda: (definition.execute(context.arguments, context),),
-        thread_name=f"dsh-sched {definition.name!a}",
-        limiter=_NO_LIMIT,
-    )
+    # Trio is handed neither as it is: it would refuse a coroutine, and would run an exception's own code.
+    def run() -> tuple[Any, BaseException | None]:
+        try:
+            return definition.execute(context.arguments, context), None
+        except BaseException as error:
+            return None, error
+
+    value, error = await trio.to_thread.run_sync(run, thread_name=f"dsh-sched {definition.name!a}", limiter=_NO_LIMIT)
+    if error is not None:
+        raise error
     return await call_user_code(lambda: value) if inspect.isawaitable(value) else value
 
 

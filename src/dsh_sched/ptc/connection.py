@@ -1,4 +1,4 @@
-"""The socket to one child. The host never blocks on it, so it always goes on reading."""
+"""The socket to one child. While calls are under way the host never blocks on it, so it goes on reading."""
 
 import socket
 from collections.abc import Callable
@@ -9,64 +9,77 @@ _HIGH_WATER_BYTES = 8 * 2**20
 
 
 class Connection:
-    """``on_pressure`` is told whether the child has left too much unread."""
-
-    def __init__(self, sock: socket.socket, nursery: trio.Nursery, on_pressure: Callable[[bool], None]) -> None:
+    def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
-        self._nursery = nursery
-        self._on_pressure = on_pressure
-        self._outbox = bytearray()
-        self._writer: trio.CancelScope | None = None
-        self._closed = False
+        self.unsent = bytearray()
         self.left_unread = False  # Whether the child died before it had read all that was sent.
 
-    async def receive(self) -> bytes:
-        """The next bytes, or none at the end."""
-        await trio.lowlevel.wait_readable(self._socket)
+    async def receive(self, *, likely_there: bool = False) -> bytes:
+        """The next bytes, or none at the end. Unless they are ``likely_there``, other tasks get a turn."""
         try:
+            if likely_there:
+                try:
+                    return self._socket.recv(65536)
+                except BlockingIOError:
+                    pass
+            await trio.lowlevel.wait_readable(self._socket)
             return self._socket.recv(65536)
         except ConnectionError:
             self.left_unread = True
             return b""
 
-    def send(self, data: bytes, *, more_coming: bool = False) -> None:
-        """Queue bytes. With ``more_coming`` they wait a step, to go out together with the rest."""
+    def write(self) -> None:
+        """Send as much of ``unsent`` as the socket takes now."""
+        try:
+            if self.unsent:
+                del self.unsent[: self._socket.send(self.unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.left_unread = True
+            self.unsent.clear()
+
+    async def write_all(self, on_progress: Callable[[], None] = lambda: None) -> None:
+        while True:
+            self.write()
+            on_progress()
+            if not self.unsent:
+                return
+            await trio.lowlevel.wait_writable(self._socket)
+
+
+class Replies:
+    """Writes in the background. ``on_pressure`` is told whether the child has left too much unread."""
+
+    def __init__(self, connection: Connection, nursery: trio.Nursery, on_pressure: Callable[[bool], None]) -> None:
+        self._connection = connection
+        self._nursery = nursery
+        self._on_pressure = on_pressure
+        self._writer: trio.CancelScope | None = None
+        self._closed = False
+
+    def send(self, data: bytes, *, more_coming: bool) -> None:
+        """With ``more_coming`` the bytes wait a step, to go out together with the rest."""
         if self._closed:
             return
-        self._outbox += data
+        self._connection.unsent += data
         if not more_coming:
-            self._write()
-        self._on_pressure(len(self._outbox) > _HIGH_WATER_BYTES)
-        if self._outbox and self._writer is None:
+            self._connection.write()
+        self._report_pressure()
+        if self._connection.unsent and self._writer is None:
             self._writer = trio.CancelScope()
             self._nursery.start_soon(self._write_all, self._writer)
 
     def close(self) -> None:
-        """Stop writing. The socket belongs to the child's handle."""
         self._closed = True
-        self._outbox.clear()
+        self._connection.unsent.clear()
         if self._writer is not None:
             self._writer.cancel()
 
     async def _write_all(self, scope: trio.CancelScope) -> None:
         with scope:
-            while self._write():
-                self._on_pressure(len(self._outbox) > _HIGH_WATER_BYTES)
-                try:
-                    await trio.lowlevel.wait_writable(self._socket)
-                except trio.ClosedResourceError:
-                    break
-            self._on_pressure(False)
+            await self._connection.write_all(self._report_pressure)
         self._writer = None
 
-    def _write(self) -> bool:
-        """Returns whether bytes are left."""
-        try:
-            if self._outbox:
-                del self._outbox[: self._socket.send(self._outbox)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._closed = self.left_unread = True
-            self._outbox.clear()
-        return bool(self._outbox)
+    def _report_pressure(self) -> None:
+        self._on_pressure(len(self._connection.unsent) > _HIGH_WATER_BYTES)

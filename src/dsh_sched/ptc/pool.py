@@ -31,7 +31,8 @@ class Sandbox:
         self._template: Template | None = None
         self._spares: collections.deque[Child] = collections.deque()
         self._spent: list[Child] = []
-        self._tidying: trio.CancelScope | None = None
+        self._untidy = trio.Event()
+        self._janitor: trio.CancelScope | None = None
         self._closed = False
         # One for each depth of nesting. A program only ever waits for a deeper one, so none deadlocks.
         self._slots: dict[int, trio.Semaphore] = {}
@@ -79,13 +80,14 @@ class Sandbox:
     def retire(self, child: Child) -> None:
         """Kill a child, if that is still to do, and replace it, both off the result's path."""
         self._spent.append(child)
-        if self._tidying is None:
-            self._tidy_soon()
+        self._untidy.set()
+        if self._closed:
+            self._kill_idle()
 
     def close(self) -> None:
         self._closed = True
-        if self._tidying is not None:
-            self._tidying.cancel()
+        if self._janitor is not None:
+            self._janitor.cancel()
         self._kill_idle()
         if self._template is not None:
             self._template.close()
@@ -102,35 +104,28 @@ class Sandbox:
             except OSError as error:
                 raise SandboxUnavailable(f"the sandbox did not start: {error}") from None
             self._spawn(self._template.serve)
-            self._spawn(self._stock_when_started, self._template)
+            if self._janitor is not None:
+                self._janitor.cancel()
+            self._janitor = trio.CancelScope()
+            self._spawn(self._tidy, self._template, self._janitor)
         return self._template
 
     def _spawn(self, function: Callable[..., Awaitable[None]], *args: object) -> None:
         # In a context of its own, or it would keep a call's context variables alive.
         contextvars.Context().run(self._nursery.start_soon, function, *args)
 
-    async def _stock_when_started(self, template: Template) -> None:
-        await template.started.wait()
-        self._stock()
-
-    def _tidy_soon(self) -> None:
-        self._tidying = trio.CancelScope()
-        self._spawn(self._tidy, self._tidying)
-
-    async def _tidy(self, scope: trio.CancelScope) -> None:
+    async def _tidy(self, template: Template, scope: trio.CancelScope) -> None:
         with scope:
-            await trio.sleep(_TIDY_DELAY_SECONDS)
-            self._tidying = None
-            while self._spent:
-                self._spent.pop().kill()
-            self._stock()
-
-    def _stock(self) -> None:
-        template = self._template
-        if not self._closed and template is not None and template.alive and template.started.is_set():
-            with contextlib.suppress(OSError):  # Out of descriptors; `take` will say so if it lasts.
-                while len(self._spares) < SPARES:
-                    self._spares.append(template.fork(spare=True))
+            await template.started.wait()
+            while not scope.cancel_called:
+                self._untidy = trio.Event()
+                while self._spent:
+                    self._spent.pop().kill()
+                with contextlib.suppress(OSError):  # Out of descriptors; `take` will say so if it lasts.
+                    while template.alive and len(self._spares) < SPARES:
+                        self._spares.append(template.fork(spare=True))
+                await self._untidy.wait()
+                await trio.sleep(_TIDY_DELAY_SECONDS)
 
     def _kill_idle(self) -> None:
         for child in (*self._spares, *self._spent):

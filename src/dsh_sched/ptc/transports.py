@@ -33,10 +33,9 @@ def run_code_tool(sandbox: Sandbox, drivers: Drivers, rules: Rules) -> ToolDefin
     async def run(source: str, context: ToolRunContext) -> tuple[Program, Done | Failed]:
         async with sandbox.slot():
             for _ in range(_ATTEMPTS):
-                child = await sandbox.take()
-                program = Program(sandbox, drivers, rules, context)
+                program = Program(sandbox, await sandbox.take(), source)
                 try:
-                    return program, await program.run(source, child)
+                    return program, await program.run(context, drivers, rules)
                 except NeverStarted:
                     continue
         raise SandboxUnavailable("each process made for the program ended before it could read it")

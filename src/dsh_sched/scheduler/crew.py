@@ -16,7 +16,10 @@ class Crew:
     ``False`` if that scope has been cancelled. A fresh scope for each call would add a fifth to its cost.
     """
 
-    def __init__(self, nursery: trio.Nursery, work: Callable[[trio.CancelScope], Awaitable[bool]]) -> None:
+    def __init__(
+        self, nursery: trio.Nursery, work: Callable[[trio.CancelScope], Awaitable[bool]], on_crash: Callable[[], None]
+    ) -> None:
+        self._on_crash = on_crash
         self._nursery = nursery
         self._work = work
         self._parked: list[trio.lowlevel.Task] = []
@@ -39,10 +42,18 @@ class Crew:
     @trio.lowlevel.enable_ki_protection
     async def _serve(self) -> None:
         self._on_their_way -= 1
-        while not self._dismissed:
-            with trio.CancelScope() as scope:
-                while not self._dismissed and await self._work(scope) and not self._dismissed:
-                    # Cancellation must not wake it: a cancelled batch still has calls to commit.
-                    self._parked.append(trio.lowlevel.current_task())
-                    await trio.lowlevel.wait_task_rescheduled(_stay_parked)
-                    self._on_their_way -= 1
+        try:
+            while not self._dismissed:
+                with trio.CancelScope() as scope:
+                    while not self._dismissed and await self._work(scope):
+                        await self._park()
+        except BaseException:
+            self._on_crash()  # Else the others would wait for ever, and the exception with them.
+            raise
+
+    async def _park(self) -> None:
+        """Cancellation does not end the wait, since a cancelled batch still has calls to commit."""
+        if not self._dismissed:
+            self._parked.append(trio.lowlevel.current_task())
+            await trio.lowlevel.wait_task_rescheduled(_stay_parked)
+            self._on_their_way -= 1

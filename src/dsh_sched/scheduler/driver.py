@@ -81,7 +81,7 @@ class Driver:
 
     def start(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
-        self._crew = Crew(nursery, self._work)
+        self._crew = Crew(nursery, self._work, self._finish)
 
     @trio.lowlevel.enable_ki_protection
     async def watch(self) -> None:
@@ -184,7 +184,7 @@ class Driver:
     def _attend(self) -> None:
         self._attention_due = False
         turns, self._draining = [turn for turn in self._draining if turn.state is RUNNING], []
-        if turns:
+        if turns and not self.drained.is_set():
             scope = trio.CancelScope(shield=True)
             self._drain_watches.add(scope)
             self._nursery.start_soon(self._watch_drain, turns, scope)
@@ -292,7 +292,11 @@ class Driver:
             self._halt(failure(message, "ToolSkippedError", "SKIPPED"))
 
     def _finish_if_drained(self) -> None:
-        if self._closed and not self._order.open and not self._log_backlog and not self.drained.is_set():
+        if self._closed and not self._order.open and not self._log_backlog:
+            self._finish()
+
+    def _finish(self) -> None:
+        if not self.drained.is_set():
             self.drained.set()
             self._crew.dismiss()
             for scope in self._drain_watches:

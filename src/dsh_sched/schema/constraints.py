@@ -14,6 +14,7 @@ _KEYWORDS = {
     "title": "title",
     "examples": "examples",
 }
+_NUMERIC = ("gt", "ge", "lt", "le", "multiple_of")
 _UNITS = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
@@ -32,6 +33,8 @@ def keywords_of(notes: Iterable[Any], schema: Mapping[str, Any]) -> dict[str, An
         keywords |= getattr(note, "extra_json_schema", None) or {}
         for attribute, keyword in _KEYWORDS.items():
             if (value := getattr(note, attribute, None)) is not None:
+                if attribute in _NUMERIC and not kinds & {"integer", "number", None}:
+                    raise TypeError(f"{note!r} bounds a value that is no number in JSON; check it in the tool")
                 keywords[keyword] = getattr(value, "pattern", value)
         for bound in ("min", "max"):
             if (value := getattr(note, f"{bound}_length", None)) is not None:

@@ -3,7 +3,9 @@
 ``jsonschema`` is imported on first use, as it takes about as long to import as Trio does.
 """
 
+import functools
 import graphlib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
@@ -12,6 +14,7 @@ from ..values.errors import JsonSchemaError
 from ..values.json import FrozenDict, NotJsonError, format_path, freeze, thaw
 
 _DEFAULT_DIALECT = "https://json-schema.org/draft/2020-12/schema"
+_PATTERN_SECONDS = 1.0
 
 
 class FullSchema(FrozenDict):
@@ -48,7 +51,22 @@ def authority_for(schema: Mapping[str, Any]) -> Any:
     """The ``jsonschema`` validator for a checked schema. Its registry is empty, so it fetches nothing."""
     from referencing import Registry
 
-    return _dialect(schema)(schema, registry=Registry())
+    # With $schema at the root, a reference back to it would switch to the stock validator.
+    rest = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
+    return _with_ecma_patterns(_dialect(schema))(rest, registry=Registry())
+
+
+@functools.cache
+def _with_ecma_patterns(dialect: Any) -> Any:
+    """``re`` lacks ``\\p{L}`` and ``(?<name>...)``, which schemas from JavaScript use, and has no timeout."""
+    import regex
+    from jsonschema import ValidationError, validators
+
+    def pattern(validator: Any, expected: str, value: object, schema: object) -> Iterator[ValidationError]:
+        if isinstance(value, str) and not regex.search(expected, value, timeout=_PATTERN_SECONDS):
+            yield ValidationError(f"{value!r} does not match {expected!r}")
+
+    return validators.extend(dialect, {"pattern": pattern})  # type: ignore[no-untyped-call]
 
 
 def embed(schema: FullSchema, path: tuple[str | int, ...]) -> dict[str, Any]:
@@ -91,11 +109,14 @@ def _specification(schema: Mapping[str, Any]) -> Any:
 
 
 def _malformations(schema: Mapping[str, Any]) -> Iterator[str]:
+    import regex
     from jsonschema import FormatChecker
     from jsonschema.exceptions import best_match
 
     dialect = _dialect(schema)
-    checker = dialect(dialect.META_SCHEMA, format_checker=FormatChecker(["regex"]))
+    formats = FormatChecker([])
+    formats.checks("regex", regex.error)(lambda text: not isinstance(text, str) or bool(regex.compile(text)))
+    checker = dialect(dialect.META_SCHEMA, format_checker=formats)
     errors = (best_match([error]) for error in checker.iter_errors(schema))
     yield from dict.fromkeys(f"{format_path('schema', e.absolute_path)}: {e.message:.200}" for e in errors)
 
@@ -114,6 +135,11 @@ def _bad_references(schema: Mapping[str, Any]) -> Iterator[str]:
         if not isinstance(node, dict) or id(node) in seen:
             continue
         same_value = seen[id(node)] = set(map(id, _applied_in_place(node)))
+        for name in node.get("patternProperties", ()):
+            try:
+                re.compile(name)
+            except re.error as error:
+                yield f"the key {name!r} of patternProperties is not a pattern that Python's re reads: {error}"
         pending.extend((child, resolver.in_subresource(child)) for child in resource.subresources())
         for target in (node[keyword] for keyword in ("$ref", "$dynamicRef") if keyword in node):
             try:

@@ -52,9 +52,13 @@ def fields_of(cls: Any, local_names: Mapping[str, Any], *, output: bool) -> list
     if is_named_tuple(cls):
         return [Field(name, hints.get(name, Any), name not in cls._field_defaults) for name in cls._fields]
     fields = []
-    for field in attrs.fields(cls) if attrs.has(cls) else dataclasses.fields(cls):
+    for field in attrs.fields(cls) if attrs.has(cls) else cls.__dataclass_fields__.values():
         annotation = hints.get(field.name, field.type or Any)
-        if output:
+        if typing.ClassVar in (annotation, typing.get_origin(annotation)):
+            continue
+        if isinstance(annotation, dataclasses.InitVar):
+            fields += [] if output else [Field(field.name, *_with_default(annotation.type, field))]
+        elif output:
             if not field.name.startswith("_") or not attrs.has(cls):
                 fields.append(Field(field.name, annotation, True))
         elif field.init:

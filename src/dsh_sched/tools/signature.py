@@ -63,7 +63,7 @@ class Signature:
                 values[name] = hint.decode(value)
             except ValueError as error:
                 raise ToolArgsError(f"invalid arguments: arguments.{name}: {error}") from None
-        for name in self._hidden:
+        for name in self._context_names:
             values[name] = context
         if self._positional:
             return self._function(*[values.pop(p.name, p.default) for p in self._positional], **values)

@@ -80,13 +80,21 @@ class JsonSchemaError(ValueError):
         self.violations = list(violations)
 
 
+# Both go round the exception's own attribute lookup, which may raise.
+_members_of = vars(BaseExceptionGroup)["exceptions"].__get__
+
+
+def is_a(error: BaseException, *kinds: type[BaseException]) -> bool:
+    return issubclass(type(error), kinds)
+
+
 def leaves(error: BaseException) -> Iterator[BaseException]:
     """The exceptions in a group, however deep, or the exception itself."""
     stack = [error]
     while stack:
         error = stack.pop()
-        if isinstance(error, BaseExceptionGroup):
-            stack.extend(reversed(error.exceptions))
+        if is_a(error, BaseExceptionGroup):
+            stack.extend(reversed(_members_of(error)))
         else:
             yield error
 

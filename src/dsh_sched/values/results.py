@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import attrs
 
 from .content import ContentBlock, TextBlock, UserMessage, text_of
-from .errors import ToolError, ToolErrorInfo, ToolFailure, message_of
+from .errors import ToolError, ToolErrorInfo, ToolFailure, is_a, message_of
 from .json import FrozenList, freeze
 
 _NONE: FrozenList[Any] = FrozenList()
@@ -72,8 +72,9 @@ def failure_from(*errors: BaseException) -> ToolExecutionFailure:
     """The result for exceptions that were raised together. The first `ToolError` lends its identity."""
     message = "; ".join(dict.fromkeys(map(message_of, errors)))
     for error in errors:
-        if isinstance(error, ToolError):
+        if is_a(error, ToolError):
             try:
+                assert isinstance(error, ToolError)
                 info = ToolErrorInfo(type(error).__name__, error.code, error.reason)
                 return ToolExecutionFailure(ToolFailure(message, info), meta=freeze(error.meta))
             except BaseException:

@@ -1,0 +1,1 @@
+"""``make bench``: dsh-sched and its peers, side by side."""

@@ -1,0 +1,22 @@
+import argparse
+import importlib.metadata
+import platform
+
+from . import race, scaling
+
+SECTIONS = {
+    "targets": lambda: race.race(race.TARGETS, cores=2),
+    "others": lambda: race.race(race.OTHERS, cores=2),
+    "one-core": lambda: race.race([row._replace(target=None) for row in race.TARGETS], cores=1),
+    "scaling": scaling.measure,
+}
+PACKAGES = ["trio", "langgraph", "langgraph-prebuilt", "pydantic-ai-slim", "pydantic-ai-harness", "pydantic-monty"]
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Compare dsh-sched with its peers.")
+parser.add_argument("--only", choices=SECTIONS, action="append", help="run this section alone")
+arguments = parser.parse_args()
+versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
+print(f"CPython {platform.python_version()} on {platform.system()} {platform.machine()}; {versions}")
+for section in arguments.only or SECTIONS:
+    print(f"\n## {section}\n", flush=True)
+    SECTIONS[section]()

@@ -1,0 +1,81 @@
+"""The peers as contenders, each set up as its own documentation shows, with limits raised only to fit the work."""
+
+import contextlib
+
+from . import work
+
+_MONTY_LIMITS = {"max_suspensions": 10**9}
+
+
+@contextlib.asynccontextmanager
+async def langgraph():
+    from langchain_core.messages import AIMessage
+    from langchain_core.tools import tool
+    from langgraph.graph import START, MessagesState, StateGraph
+    from langgraph.prebuilt import ToolNode
+
+    graph = StateGraph(MessagesState).add_node("tools", ToolNode([tool(work.add)])).add_edge(START, "tools").compile()
+
+    def prepare(count):
+        calls = [{"id": f"c{i}", "name": "add", "args": {"a": i, "b": 1}} for i in range(count)]
+        state = {"messages": [AIMessage("", tool_calls=calls)]}
+
+        async def run():
+            return [message.content for message in (await graph.ainvoke(state))["messages"][1:]]
+
+        return run
+
+    yield prepare
+
+
+@contextlib.asynccontextmanager
+async def pydantic_ai(**options):
+    from pydantic_ai import Agent
+    from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+    from pydantic_ai.models.function import FunctionModel
+
+    def prepare(task):
+        if isinstance(task, int):
+            calls = [ToolCallPart("add", {"a": i, "b": 1}, f"c{i}") for i in range(task)]
+        else:
+            calls = [ToolCallPart("run_code", {"code": work.source(task)}, "p")]
+
+        async def scripted(messages, info):
+            return ModelResponse(calls if len(messages) == 1 else [TextPart("done")])
+
+        agent = Agent(FunctionModel(scripted), tools=[work.add, work.rows], **options)
+
+        async def run():
+            returned = [part.content for part in (await agent.run("go")).all_messages()[2].parts]
+            return list(map(str, returned)) if isinstance(task, int) else returned[0]
+
+        return run
+
+    yield prepare
+
+
+def code_mode():
+    from pydantic_ai_harness import CodeMode
+
+    return pydantic_ai(capabilities=[CodeMode(max_tool_calls=10**6, resource_limits=_MONTY_LIMITS)])
+
+
+@contextlib.asynccontextmanager
+async def monty(**options):
+    from pydantic_monty import AsyncMonty
+
+    async with AsyncMonty(**options) as pool:
+
+        def prepare(program):
+            async def run():
+                async with pool.checkout(limits=_MONTY_LIMITS) as session:
+                    functions = {"add": work.add, "rows": work.rows}
+                    return await session.feed_run(work.source(program), external_lookup=functions)
+
+            return run
+
+        yield prepare
+
+
+def monty_streaming():
+    return monty(stream_async_calls=True)

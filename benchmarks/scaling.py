@@ -1,0 +1,166 @@
+"""Costs that must not grow, each against a baseline of the same run."""
+
+import gc
+import statistics
+import subprocess
+import sys
+import time
+
+import psutil
+import trio
+
+from dsh_sched import AbortSignal, Claims, ToolCall, ToolDefinition, ToolOutputDefinition, open_runtime, tool
+
+from .work import add
+
+# A process about as large as a program's, which forks a spinning child for each line and times its end.
+_BARE_KILL = """
+import asyncio, decimal, json, os, re, statistics, sys, time
+for _ in sys.stdin:
+    if not (pid := os.fork()):
+        while True: pass
+    time.sleep(0.05)
+    began = time.perf_counter()
+    os.kill(pid, 9)
+    os.waitpid(pid, 0)
+    print(time.perf_counter() - began, flush=True)
+"""
+
+
+def program(code):
+    return ToolCall("", "run_code", {"description": "Benchmark", "code": code})
+
+
+def additions(count, name="add"):
+    return [ToolCall(f"c{i}", name, {"a": i, "b": 1}) for i in range(count)]
+
+
+async def per_call(runtime, calls):
+    gc.collect()
+    began = time.perf_counter()
+    batch = await runtime.run_batch(calls)
+    seconds = time.perf_counter() - began
+    assert [result.value for result in batch.results] == list(range(1, len(calls) + 1))
+    return seconds / len(calls)
+
+
+async def compare(name, target, rounds, ours, baseline, unit="µs"):
+    pairs = [(await ours(), await baseline()) for _ in range(rounds)]
+    a, b = (statistics.median(side) * {"µs": 1e6, "ms": 1e3}[unit] for side in zip(*pairs, strict=True))
+    missed = " MISSED" if a / b > target else ""
+    print(f"| {name} | {a:.1f} {unit} / {b:.1f} {unit} = {a / b:.2f} | {target}{missed} |", flush=True)
+
+
+async def abort_latency():
+    spinning = []
+
+    @tool
+    async def about_to_spin(pid: int) -> None:
+        spinning.append(pid)
+
+    async def ours():
+        abort = AbortSignal()
+        spinning.clear()
+        async with runtime.open_batch(signal=abort) as batch:
+            batch.submit(program("await tools.about_to_spin(pid=asyncio.events.os.getpid())\nwhile True: pass"))
+            while not spinning:
+                await trio.sleep(0.01)
+            await trio.sleep(0.05)
+            began = time.perf_counter()
+            abort.abort()
+        seconds = time.perf_counter() - began
+        assert not psutil.pid_exists(spinning[0])
+        await trio.sleep(0.05)
+        return seconds
+
+    async def baseline():
+        print(file=bare.stdin, flush=True)
+        return float(bare.stdout.readline())
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", _BARE_KILL], **pipes) as bare:
+        async with open_runtime(mode="ptc") as runtime:
+            runtime.register(about_to_spin)
+            await compare("Abort of a spinning program / bare kill and reap", 3, 41, ours, baseline, "ms")
+
+
+async def batch_size():
+    async def waiting_add(a: int, b: int) -> int:
+        await trio.lowlevel.checkpoint()  # So that later calls find its claim held.
+        return a + b
+
+    kinds = {
+        "calls": (1.5, tool(add, is_concurrency_safe=True)),
+        "calls, claims all different": (2, tool(waiting_add, claims=lambda args: Claims(writes=[f"f/{args['a']}"]))),
+        "calls, claims all the same": (2, tool(waiting_add, claims=lambda args: Claims(writes=["f/one"]))),
+    }
+    for kind, (target, definition) in kinds.items():
+        async with open_runtime() as runtime:
+            runtime.register(definition)
+            large, small = (
+                lambda count=count, name=definition.name: per_call(runtime, additions(count, name))
+                for count in (100_000, 10_000)
+            )
+            await compare(f"Per call, 100,000 / 10,000 {kind}", target, 3, large, small)
+
+
+async def registry_size():
+    async with open_runtime() as many, open_runtime() as few:
+        for runtime, count in ((many, 10_000), (few, 10)):
+            runtime.register(tool(add, is_concurrency_safe=True))
+            for index in range(count - 1):
+                runtime.register(ToolDefinition(f"t{index}", "", {}, ToolOutputDefinition({}), print))
+        calls = additions(1000)
+        name = "Per call, 10,000 / 10 tools registered"
+        await compare(name, 1.1, 31, lambda: per_call(many, calls), lambda: per_call(few, calls))
+
+
+async def import_time():
+    async def of(module):
+        code = f"import time; began = time.perf_counter(); import {module}; print(time.perf_counter() - began)"
+        return float((await trio.run_process([sys.executable, "-c", code], capture_stdout=True)).stdout)
+
+    await compare("`import dsh_sched` / `import trio`", 2, 15, lambda: of("dsh_sched"), lambda: of("trio"), "ms")
+
+
+async def memory():
+    sizes, calls = [], additions(1000)
+    async with open_runtime() as runtime:
+        runtime.register(tool(add, is_concurrency_safe=True))
+        for _ in range(1000):
+            await runtime.run_batch(calls)
+            sizes.append(psutil.Process().memory_info().rss / 1e6)
+    print(f"| Resident memory after 100,000 / 1,000,000 calls | {sizes[99]:.1f} MB / {sizes[-1]:.1f} MB | level |")
+
+
+async def processes():
+    arrived, everyone = [], trio.Event()
+
+    @tool
+    async def meet() -> None:
+        arrived.append(None)
+        if len(arrived) == 100:
+            everyone.set()
+        await everyone.wait()
+
+    async def run(index):
+        assert (await runtime.execute(program(f"await tools.meet()\nreturn {index}"))).value["result"] == index
+
+    async with open_runtime(mode="ptc") as runtime:
+        runtime.register(meet)
+        await runtime.execute(program("return 1"))
+        await trio.sleep(1)
+        (template,) = psutil.Process().children()
+        private = max(spare.memory_full_info().uss for spare in template.children()) / 1e6
+        print(f"| Private memory of an idle spare | {private:.1f} MB | under 5{' MISSED' * (private >= 5)} |")
+        began = time.perf_counter()
+        async with trio.open_nursery() as nursery:
+            for index in range(100):
+                nursery.start_soon(run, index)
+        print(f"| 100 programs that are all alive at once | all finish, in {time.perf_counter() - began:.1f} s | all |")
+
+
+def measure():
+    print("| Measure | Result | Target |\n|---|---|--:|")
+    for each in (import_time, abort_latency, processes, memory, registry_size, batch_size):
+        trio.run(each)
