@@ -3,6 +3,7 @@
 import argparse
 import collections
 import itertools
+import re
 import time
 from typing import Any
 
@@ -41,8 +42,7 @@ def _explore(wanted: int, first_seed: int) -> str:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from dsh_sched.testing import check_cancellation
-    from dsh_sched.testing.generated import generate
+    from dsh_sched.testing import check_cancellation, generate_scenario
 
     outcomes: collections.Counter[str] = collections.Counter()
     runs = with_programs = 0
@@ -51,7 +51,7 @@ def _explore(wanted: int, first_seed: int) -> str:
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("Cancelling", total=wanted)
         for seed in itertools.count(first_seed):
-            scenario = generate(seed)
+            scenario = generate_scenario(seed)
             sample = min(_RUNS_PER_PROGRAM if scenario.has_programs else _RUNS_PER_SCENARIO, wanted - runs)
             report = check_cancellation(scenario, seed=seed, orders=1, sample=sample, **scenario.options)
             runs += report.runs
@@ -70,13 +70,12 @@ def _explore(wanted: int, first_seed: int) -> str:
 
 
 def _replay(text: str) -> str:
-    from dsh_sched.testing import check_cancellation
-    from dsh_sched.testing.generated import generate
-    from dsh_sched.testing.trial import Schedule
+    from dsh_sched.testing import check_cancellation, generate_scenario
 
+    seed = re.match(r"-?\d+", text)
+    scenario = generate_scenario(int(seed[0]) if seed else 0)  # The kit refuses text that names no schedule.
     try:
-        scenario = generate(Schedule.parse(text).seed)
+        check_cancellation(scenario, replay=text, **scenario.options)
     except ValueError as error:
         raise InputError(str(error)) from None
-    check_cancellation(scenario, replay=text, **scenario.options)
     return f"No violation in {text}."

@@ -86,8 +86,8 @@ class Generated:
                 await _run(agent, batch)
 
 
-def generate(seed: int) -> Generated:
-    """One seed in twenty has sandboxed programs, and one in ten has threads."""
+def generate_scenario(seed: int) -> Generated:
+    """A scenario to run with its ``options``. One seed in twenty has sandboxed programs, and one in ten has threads."""
     dice = _Dice(seed)
     dice.threads, has_programs = seed % 10 == 3, seed % 20 == 7
     batches = [dice.batch(f"b{number}.", 0) for number in range(dice.choice((1, 1, 1, 2)))]

@@ -7,11 +7,13 @@ import contextlib
 import math
 import os
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import trio
 import trio.testing
 from trio._core import _run
+
+Stack: TypeAlias = tuple[tuple[str, int, str], ...]  # File, line and function of a task's user code, innermost first.
 
 _trio: Any = _run
 _TICK_SECONDS = 0.005
@@ -30,7 +32,7 @@ class Stuck(Exception):
 
     def __init__(self, why: str) -> None:
         super().__init__(why)
-        self.waiting = waiting_lines()
+        self.waiting = waiting_stacks()
 
 
 class Observer(Protocol):
@@ -145,13 +147,12 @@ def all_tasks() -> list[trio.lowlevel.Task]:
     return [] if root is None else list(below(root))
 
 
-def waiting_lines() -> list[tuple[str, int, str]]:
-    """The file, line and function at which each task waits in the user's code."""
-    lines = []
+def waiting_stacks() -> list[Stack]:
+    stacks = []
     for task in all_tasks():
         frames = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in task.iter_await_frames()]
-        lines += [at for at in frames if at[0] == _OWN_SCENARIOS or not at[0].startswith(_LIBRARIES)][-1:]
-    return lines
+        stacks.append(tuple(at for at in frames[::-1] if at[0] == _OWN_SCENARIOS or not at[0].startswith(_LIBRARIES)))
+    return list(dict.fromkeys(filter(None, stacks)))
 
 
 def _waits_for_the_world() -> bool:
@@ -175,6 +176,8 @@ def _seeded(seed: int) -> Iterator[None]:
 
 def _unwind(task: trio.lowlevel.Task) -> None:
     """End a dead run's task now. Left to the collector, its clean-up would fail noisily in some later test."""
+    for nursery in task.child_nurseries:
+        nursery._children.clear()
     with contextlib.suppress(BaseException):
         for _ in range(100):
             task.context.run(task.coro.throw, SystemExit())

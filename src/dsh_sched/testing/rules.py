@@ -65,8 +65,8 @@ def when_idle(batch: BatchTrace) -> Breaches:
         for call in calls[:1] if batch.ordered else calls:
             if call.started < math.inf and not call.is_in(*trace.RUN):
                 yield "no needless wait", f"{call} had ended, and nothing stood in the way of its commit"
-    if (call := _next_to_start(batch, calls)) and call.kept_waiting_at is None:
-        call.kept_waiting_at = trio.current_time()  # Judged after the run: a refused call never shows that it started.
+    if (due := _next_to_start(batch, calls)) and due.kept_waiting_at is None:
+        due.kept_waiting_at = trio.current_time()  # Judged after the run: a refused call never shows that it started.
 
 
 def _next_to_start(batch: BatchTrace, uncommitted: list[CallTrace]) -> CallTrace | None:

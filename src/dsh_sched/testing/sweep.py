@@ -5,6 +5,7 @@ import contextlib
 import linecache
 import logging
 import random
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ import attrs
 
 from .trace import code_of
 from .trial import WAYS, Scenario, Schedule, Trial
+
+_ASYNCIO = re.compile("no running event loop|received unrecognized yield message")
 
 
 class CancellationFailure(AssertionError):
@@ -24,14 +27,15 @@ class CancellationFailure(AssertionError):
         self.step = schedule.step if was_cancelled else None
         self.seed = schedule.seed
         self.replay = str(schedule)
-        self.waiting = [f"{file}:{line}" for file, line, _ in trial.waiting]
+        self.waiting = [f"{file}:{line}" for (file, line, _), *_ in trial.waiting]
         lines = [f'"{invariant}" does not hold: {evidence}']
         if self.way is None:
             lines.append("  nothing was cancelled")
         else:
             lines.append(f"  cancelled {WAYS[self.way]} at step {self.step}, {trial.moment}")
-        for file, line, function in dict.fromkeys(trial.waiting):
+        for (file, line, function), *callers in trial.waiting:
             lines += [f"  waiting at {file}:{line}, in {function}", f"    {linecache.getline(file, line).strip()}"]
+            lines += [f"    called from {file}:{line}, in {function}" for file, line, function in callers]
         super().__init__("\n".join([*lines, f'  run it again with replay="{self.replay}"']))
 
 
@@ -75,6 +79,7 @@ def check_cancellation(
         if breach and breach[0] == "no descriptor left" and schedule.way is None:
             trial = Trial(scenario, schedule, runtime_options)  # A library may open one on first use, and keep it.
             breach = trial.run()
+        _refuse_asyncio(trial)
         if breach:
             raise CancellationFailure(*breach, trial) from trial.error
         if schedule.way is None and not trial.calls:
@@ -86,13 +91,24 @@ def check_cancellation(
         return trial
 
     if replay is not None:
-        run(Schedule.parse(replay))
+        trial = run(Schedule.parse(replay))
+        if trial.schedule.way is not None and trial.moment is None:
+            raise ValueError(f"replay {replay!r} cancelled nothing; this run took {trial.steps} steps, so check anew")
     else:
         with _without_warnings():
             for order in range(seed, seed + orders):
                 for schedule in _schedules(run(Schedule(order)), sample):
                     run(schedule)
     return CancellationReport(runs, dict(outcomes))
+
+
+def _refuse_asyncio(trial: Trial) -> None:
+    """Such a tool fails at its first wait, and so would pass every check without having been tested."""
+    for call in trial.calls:
+        for span in call.spans:
+            if isinstance(span.outcome, (RuntimeError, TypeError)) and _ASYNCIO.search(str(span.outcome)):
+                advice = "the kit runs on Trio, so write it with anyio or Trio, or as a plain def"
+                raise TypeError(f"the {span.stage} of {call} needs asyncio; {advice}") from span.outcome
 
 
 def _schedules(whole: Trial, sample: int | None) -> list[Schedule]:

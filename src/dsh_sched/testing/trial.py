@@ -13,7 +13,7 @@ from .. import Scope, open_runtime
 from . import rules
 from .leaks import Holdings
 from .ledger import Ledger
-from .loop import Loop, Stuck, all_tasks, waiting_lines
+from .loop import Loop, Stack, Stuck, all_tasks, waiting_stacks
 from .spies import Spies
 from .trace import CallTrace
 
@@ -27,7 +27,7 @@ WAYS = {
 }
 _DEFAULTS = {name: parameter.default for name, parameter in inspect.signature(open_runtime).parameters.items()}
 
-_current: trio.lowlevel.RunVar["Trial"] = trio.lowlevel.RunVar("trial")
+_current: trio.lowlevel.RunVar["Trial | None"] = trio.lowlevel.RunVar("trial", default=None)
 
 
 @attrs.frozen
@@ -53,7 +53,7 @@ def invariant(name: str, check: Callable[[], object]) -> None:
 
     The run fails if ``check`` raises, or returns anything false other than ``None``.
     """
-    trial = _current.get(None) if trio.lowlevel.in_trio_run() else None
+    trial = _current.get() if trio.lowlevel.in_trio_run() else None
     if trial is None:
         raise RuntimeError("call invariant() inside a scenario that check_cancellation runs")
     if not callable(check) or inspect.iscoroutinefunction(check):
@@ -70,7 +70,7 @@ class Trial:
         self.schedule = schedule
         self.steps = 0
         self.moment: str | None = None  # Set once it has been cancelled.
-        self.waiting: list[tuple[str, int, str]] = []
+        self.waiting: list[Stack] = []
         self.error: Exception | None = None
         self.invariants: list[tuple[str, Callable[[], object]]] = []
         self._scenario = scenario
@@ -146,7 +146,7 @@ class Trial:
     def _look(self) -> None:
         """Once the step is over, the task that was running has also reached the line where it will be hit."""
         if self._must_look:
-            self._must_look, self.waiting = False, waiting_lines()
+            self._must_look, self.waiting = False, waiting_stacks()
 
     def _breaches(self, holdings: Holdings) -> rules.Breaches:
         if self.error is not None:
