@@ -3,6 +3,7 @@
 import errno
 import itertools
 import json
+import runpy
 import signal
 
 import pytest
@@ -10,7 +11,7 @@ import trio
 
 from dsh_sched import ToolRunContext, tool
 from dsh_sched.log import read_log, repair_log
-from log.log_kit import ROOT, STARTS, assert_balanced, call, id_of, open_agent, outcomes, program, python
+from log.log_kit import ROOT, STARTS, assert_balanced, call, id_of, open_agent, outcomes, program, python, run
 
 
 class FullAfter(list):
@@ -171,3 +172,13 @@ def test_a_host_killed_at_random_moments_leaves_a_true_log():
     soak = python(ROOT / "benchmarks/log_soak.py", "kill", "--runs", 12, "--seed", 7)
     assert soak.returncode == 0, soak.stdout + soak.stderr
     assert {"killed in batches: 6", "killed in programs: 6", "violations: 0"} <= set(soak.stdout.splitlines())
+
+
+def test_the_soak_notices_an_effect_or_a_result_that_the_log_lacks(tmp_path):
+    violations = runpy.run_path(ROOT / "benchmarks/log_soak.py")["violations"]
+    run(tmp_path / "log", [call("a")])
+    (tmp_path / "notes").write_text("effect a\neffect lost\nreturned a\nreturned gone\n")
+    assert list(violations(tmp_path)) == [
+        "lost had an effect, and it or its program is not recorded as started",
+        "the caller was given the result of gone, and the log lacks it",
+    ]

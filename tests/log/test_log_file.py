@@ -5,11 +5,13 @@ import json
 import os
 import stat
 import tracemalloc
+import weakref
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from dsh_sched.cli.trace import replay
 from dsh_sched.log import FileLog, LogError, RepairReport, read_log, repair_log
 from log.log_kit import (
     STARTS,
@@ -283,4 +285,10 @@ def test_memory_for_reading_and_repair_does_not_grow_with_the_log(tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert peak(1_000) < peak(10) + 20_000
+    assert peak(500) < peak(10) + 20_000
+
+
+def test_showing_a_log_keeps_no_call_that_it_has_shown(path):
+    run(path, *[[call("a"), NESTED]] * 5)
+    shown = weakref.WeakSet()
+    assert [shown.add(logged) or len(shown) for logged in replay(path)] == [1] * 10

@@ -57,21 +57,14 @@ function placed(node, start, end = start) {
   return node;
 }
 
-function mark(kind, start, end, firstLine, lastLine) {
-  const node = placed(element("i", kind), start, end);
-  node.style.top = `${firstLine * ROW}px`;
-  node.style.height = `${(lastLine - firstLine) * ROW}px`;
-  return node;
-}
-
 function applyFilter() {
   const query = byId("filter").value.trim().toLowerCase();
   const onlyFailures = byId("failures").checked;
   const kept = new Set();
   for (const call of calls) {
     call.line = call.batch.line = call.batch.firstLine = undefined;
-    call.words ??= [call.name, call.id, call.status, call.batch.agent, call.arguments, call.text].join("\n").toLowerCase();
-    if ((call.failed || !onlyFailures) && call.words.includes(query)) {
+    const texts = [call.name, call.id, call.status, call.batch.agent, call.arguments, call.text];
+    if ((call.failed || !onlyFailures) && texts.some((text) => !query || text?.toLowerCase().includes(query))) {
       for (let next = call; next && !kept.has(next); next = next.parent) kept.add(next);
     }
   }
@@ -139,8 +132,14 @@ function draw() {
     const settled = (call) => call.phases.find(([kind]) => kind === "commit")?.[1] ?? call.end;
     fit(Math.min(...shownCalls.map((call) => call.admitted)), Math.max(...shownCalls.map(settled)));
   }
+  function mark(kind, start, end, top, bottom) {
+    const node = placed(element("i", kind), start, end);
+    node.style.top = `${Math.max(top, first) * ROW}px`;
+    node.style.height = `${(Math.min(bottom, first + shown.length) - Math.max(top, first)) * ROW}px`;
+    return node;
+  }
   const times = ticks();
-  const marks = times.map((time) => mark("tick", time, time, first, first + shown.length));
+  const marks = times.map((time) => mark("tick", time, time, 0, lines.length));
   for (const { mode, batch, blocker, admitted, end, line } of shownCalls) {
     if (mode === "exclusive") marks.push(mark("barrier", admitted, end, batch.firstLine, batch.lastLine + 1));
     if (blocker?.line < line) marks.push(mark("wait", admitted, admitted, blocker.line + 0.5, line + 0.5));
@@ -169,6 +168,9 @@ function zoom(start, end, margin) {
   fit(start, end, margin);
   redraw();
 }
+
+// A call's time in the queue is left out, unless that is all it has.
+const zoomTo = (line) => zoom(line.admitted < line.end ? line.admitted : line.start, line.end, 0.1);
 
 function select(call) {
   selected = call;
@@ -240,7 +242,7 @@ sheet.onlostpointercapture = () => {
 };
 sheet.ondblclick = (event) => {
   const line = lineAt(event);
-  if (line) zoom(line.start, line.end);
+  if (line) zoomTo(line);
 };
 scroller.addEventListener(
   "wheel",
@@ -260,7 +262,7 @@ scroller.addEventListener(
 scroller.onkeydown = (event) => {
   const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
   if (event.key === "Escape") select();
-  if (event.key === "Enter" && selected) zoom(selected.start, selected.end);
+  if (event.key === "Enter" && selected) zoomTo(selected);
   if (!step) return;
   event.preventDefault();
   let line = (selected?.line ?? Math.floor(scroller.scrollTop / ROW)) + step;

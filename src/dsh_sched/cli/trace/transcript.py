@@ -46,20 +46,20 @@ def transcript(
 def _card(call: LoggedCall, tool: ToolDefinition | None, max_lines: int | None) -> tuple[Text, Text]:
     """What goes before the call's sub-calls, and what goes after them."""
     view, result = _call_view(call, tool), call.result
-    titles = [] if view.title == call.name else [call_title(view)]
+    title = Text() if view.title == call.name else call_title(view)
     asked, answer = call_card(view, max_lines=max_lines), Text()
     if isinstance(view, GenericCallView):
         asked.stylize("dim")
     if result is not None:
         outcome = result_view(tool, call.arguments, result)
         answer = result_card(outcome, result.content, max_lines=max_lines)
-        if outcome.title and outcome.title != view.title:
-            titles.append(Text(one_line(str(outcome.title))))
+        if outcome.title:
+            title = Text(one_line(str(outcome.title)))
         if isinstance(outcome, DiffResultView):
             asked = Text()
         elif result.is_error and isinstance(outcome, GenericResultView):
             answer.stylize("red")
-    return Text("\n").join([_heading(call, titles), *_indented(asked, 1)]), answer
+    return Text("\n").join([_heading(call, title), *_indented(asked, 1)]), answer
 
 
 def _call_view(call: LoggedCall, tool: ToolDefinition | None) -> ToolCallView:
@@ -70,9 +70,9 @@ def _call_view(call: LoggedCall, tool: ToolDefinition | None) -> ToolCallView:
     return call_view(tool, call.name, call.arguments)
 
 
-def _heading(call: LoggedCall, titles: list[Text]) -> Text:
+def _heading(call: LoggedCall, title: Text) -> Text:
     mark, style = ("?", "yellow") if call.result is None else ("✗", "red") if call.result.is_error else ("✓", "green")
-    parts = [Text(one_line(call.call_id, 60), "dim"), Text(one_line(call.name, 60), "bold"), *titles]
+    parts = [Text(one_line(call.call_id, 60), "dim"), Text(one_line(call.name, 60), "bold"), title]
     if call.result is None or call.code:
         parts.append(Text(one_line(call.status, 40), style))
     if call.approval:
