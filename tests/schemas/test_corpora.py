@@ -20,7 +20,6 @@ from schemas.schema_kit import corpus, suite_groups
 
 # Groups that FullSchema refuses although they need nothing remote.
 REFUSED = {
-    "pattern with Unicode property escape requires unicode mode": "Python's re has no \\p{...}",
     "patternProperties with Unicode property escape": "Python's re has no \\p{...}",
 }
 # The leaderboard's answers that their own schemas refuse, when each argument has its last acceptable value.
@@ -52,7 +51,7 @@ def test_a_full_schema_gives_the_suite_s_verdicts_or_is_refused_for_a_listed_rea
         else:
             counts["judged"] += len(group["tests"])
             wrong += misjudged(schema, group)
-    assert (wrong, refused, counts) == ([], REFUSED.keys(), {"judged": 1245, "remote": 49, "refused": 5})
+    assert (wrong, refused, counts) == ([], REFUSED.keys(), {"judged": 1248, "remote": 49, "refused": 2})
 
 
 def test_the_subset_refuses_each_schema_of_the_suite_or_judges_it_rightly():
