@@ -1,42 +1,46 @@
 """The ``dsh-sched`` command."""
 
 import argparse
-import importlib
 import importlib.metadata
-import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 
 from dsh_sched.log import LogError
 
+from . import doctor, log, run, serve, stress, tools
 from .errors import InputError, complain
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit code."""
+    """Run the command, and return its exit code. It takes over the process's standard output and signals."""
     parser = argparse.ArgumentParser(
         prog="dsh-sched", description="Run an agent's tool calls: fast, in a safe order, under policy."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {importlib.metadata.version('dsh-sched')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in ("run", "tools", "doctor", "log", "stress", "serve"):
-        if importlib.util.find_spec(f"{__name__}.{name}"):
-            importlib.import_module(f"{__name__}.{name}").add_parser(subparsers)
+    for command in (run, tools, doctor, log, stress, serve):
+        command.add_parser(subparsers)
     args = parser.parse_args(argv)
     try:
         code: int = args.handler(args)
         sys.stdout.flush()
-    except (InputError, LogError) as error:
-        complain(str(error))
-        return 2
-    except BrokenPipeError:
-        sys.stdout = None  # Or Python would flush it again at exit, and report that.
-        return 141
-    except OSError as error:
-        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    except* BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would flush again at exit, and report that.
+        code = 141
+    except* (InputError, LogError, OSError) as errors:
+        complain(_message(errors))
+        code = 2
+    except* KeyboardInterrupt:
+        code = 130
     return code
+
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return _message(error.exceptions[0])
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

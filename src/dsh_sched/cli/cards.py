@@ -29,7 +29,9 @@ from dsh_sched import (
 from .escaping import escape, one_line
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
-_MAX_DIFFED_LINES = 2_000  # difflib takes quadratic time or worse.
+_MAX_DIFFED_LINES = 5_000  # difflib can take quadratic time or worse.
+_MAX_LINE_CHARS = 1_000  # In a card that is cut.
+_MALFORMED = (AttributeError, TypeError, ValueError)  # Nothing checks the fields that a presenter puts in a view.
 
 
 def call_title(view: ToolCallView) -> Text:
@@ -39,12 +41,18 @@ def call_title(view: ToolCallView) -> Text:
 
 def call_card(view: ToolCallView, *, max_lines: int | None = None) -> Text:
     """What a pending call shows below its title. It may be empty."""
-    return _card(_call_lines(view), max_lines)
+    try:
+        return _card(_call_lines(view), max_lines)
+    except _MALFORMED:
+        return Text()
 
 
 def result_card(view: ToolResultView, content: Sequence[ContentBlock] = (), *, max_lines: int | None = None) -> Text:
     """What a finished call shows. ``content`` is the result's own, for the cards that leave the body to it."""
-    return _card(_result_lines(view, content), max_lines)
+    try:
+        return _card(_result_lines(view, content), max_lines)
+    except _MALFORMED:
+        return _card(_lines(content_text(content)), max_lines)
 
 
 def content_text(content: Iterable[ContentBlock]) -> str:
@@ -57,6 +65,8 @@ def content_text(content: Iterable[ContentBlock]) -> str:
 
 def _card(lines: Iterator[Text], max_lines: int | None) -> Text:
     shown = list(itertools.islice(lines, max_lines))
+    if max_lines is not None:
+        shown = [line[:_MAX_LINE_CHARS].append("…") if len(line) > _MAX_LINE_CHARS else line for line in shown]
     if hidden := sum(1 for _ in lines):
         shown.append(Text(f"… {hidden:,} more {'line' if hidden == 1 else 'lines'}", "dim"))
     return Text("\n").join(shown)
@@ -129,7 +139,7 @@ def _count(shown: int, total: int, truncated: bool, noun: str) -> Text:
 def _numbered(lines: Sequence[tuple[int, str]]) -> Iterator[Text]:
     width = max((len(str(number)) for number, _ in lines), default=0)
     for number, line in lines:
-        yield Text.assemble((f"{number:>{width}}  ", "dim"), escape(line.rstrip("\r\n")))
+        yield Text.assemble((f"{number:>{width}d}  ", "dim"), escape(line.rstrip("\r\n")))
 
 
 def _diff_lines(diffs: Iterable[FileDiff]) -> Iterator[Text]:

@@ -59,7 +59,7 @@ def read_config(path: str) -> Config:
     try:
         document = tomli.loads(source.text)
     except tomli.TOMLDecodeError as error:
-        raise source.error(f"not valid TOML: {error.msg}", error.pos) from None
+        raise source.syntax_error("TOML", error.msg, error.pos) from None
     except (RecursionError, ValueError) as error:
         raise source.error(f"not valid TOML: {error}") from None
     folder = os.path.dirname(path)

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TextIO
@@ -14,7 +16,6 @@ from rich.text import Text
 
 from dsh_sched import (
     DiffResultView,
-    GenericCallView,
     GenericResultView,
     Scope,
     ToolCallView,
@@ -48,12 +49,20 @@ class _Row:
     finished: int = 0
     failed: int = 0
 
-    @property
+    @functools.cached_property
     def view(self) -> ToolCallView:
         execution = self.execution
         return call_view(execution.scope.get(execution.name), execution.name, execution.arguments)
 
-    def heading(self, now: float) -> Text:
+    @functools.cached_property
+    def title(self) -> Text:
+        """A sub-call has one line, so its arguments stand in for a title that would only repeat its name."""
+        if self.view.title != self.execution.name:
+            return call_title(self.view)
+        return Text("" if self.execution.parent is None else one_line(call_card(self.view, max_lines=1).plain, 60))
+
+    def heading(self, now: float, title: str | None = None) -> Text:
+        """``title`` is the result's, which takes the place of the call's."""
         execution, result = self.execution, self.result
         if result is None:
             mark = (_SPINNER[int(now / _FRAME_SECONDS) % len(_SPINNER)], "cyan")
@@ -62,10 +71,7 @@ class _Row:
         parts = [Text(one_line(execution.name, 60), "bold")]
         if execution.parent is None:
             parts.insert(0, Text(one_line(execution.call_id, 40), "dim"))
-        if (view := self.view).title != execution.name:
-            parts.append(call_title(view))
-        elif execution.parent is not None:
-            parts.append(Text(one_line(call_card(view, max_lines=1).plain, 60)))
+        parts.append(Text(one_line(str(title))) if title else self.title)
         if result is not None and result.error is not None and result.error.info is not None:
             parts.append(Text(one_line(result.error.info.code, 40), "red"))
         if self.started is not None:
@@ -85,14 +91,15 @@ class Display:
     """Cards go to ``output``, unless it is ``None``, and the live view to standard error, if that is a terminal.
 
     A terminal gets each card as its call commits. A pipe gets all at the end, so that a slow or departed
-    reader cannot disturb the calls. With ``bare``, a pipe gets the results' text alone.
+    reader cannot disturb the calls. With ``bare``, a pipe gets the result's text alone, and
+    standard error gets that of a failure.
     """
 
     def __init__(self, output: TextIO | None, *, bare: bool) -> None:
-        self._output = None if output is None else Console(file=output, soft_wrap=True)
+        self._output = output
         self._on_terminal = output is not None and output.isatty()
         self._bare = bare
-        self._errors = Console(stderr=True)
+        self._errors = Console(file=sys.stderr)
         self._live: Live | None = None
         self._asking = False
         self._expected = 0
@@ -136,10 +143,14 @@ class Display:
         self._erase()
         for row in rows:
             assert row.result is not None
-            if self._bare and not self._on_terminal:
-                print(escape(content_text(row.result.content)), file=self._output.file)
+            if self._on_terminal:
+                Console(file=self._output, soft_wrap=True).print(self._card(row, row.result))
+            elif self._bare:
+                print(
+                    escape(content_text(row.result.content)), file=sys.stderr if row.result.is_error else self._output
+                )
             else:
-                self._output.print(self._card(row, row.result))
+                print(self._card(row, row.result).plain, file=self._output)
 
     async def _dispatch(
         self, execution: ToolExecution, next: Callable[[], Awaitable[ToolExecutionResult]]
@@ -175,30 +186,24 @@ class Display:
     def _card(self, row: _Row, result: ToolExecutionResult) -> Text:
         execution, now = row.execution, time.monotonic()
         view = result_view(execution.scope.get(execution.name), execution.arguments, result)
-        heading = row.heading(now)
-        if view.title and view.title != row.view.title:
-            heading.append(f"  {one_line(str(view.title))}")
+        heading = row.heading(now, view.title)
         # A diff says it all, and the file of a bare program is at hand.
         said = self._bare or isinstance(view, DiffResultView)
         asked = Text() if said else call_card(row.view, max_lines=_CALL_LINES)
-        if isinstance(row.view, GenericCallView):
-            asked.stylize("dim")
-        answer = result_card(view, result.content, max_lines=_RESULT_LINES if self._is_cut else None)
+        asked.stylize_before("dim")
+        is_cut = self._on_terminal and not self._bare
+        answer = result_card(view, result.content, max_lines=_RESULT_LINES if is_cut else None)
         if result.is_error and isinstance(view, GenericResultView):
             answer.stylize("red")
         lines = [heading, *_indented(asked), *row.sub_calls(now), *([answer] if self._bare else _indented(answer))]
         return Text("\n").join(lines)
-
-    @property
-    def _is_cut(self) -> bool:
-        return self._on_terminal and not self._bare
 
     def _print_early(self) -> None:
         if self._on_terminal:
             self.print_cards()
 
     def _draw(self) -> None:
-        if not self._errors.is_interactive:
+        if not (self._errors.is_interactive and self._errors.file.isatty()):
             return
         now = time.monotonic()
         rows = [row for row in self._rows.values() if row.execution.parent is None]

@@ -3,10 +3,8 @@
 import difflib
 import json
 import re
-import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
 import attrs
@@ -28,6 +26,12 @@ class Source:
         """An error about the file, or about the line that holds the character at ``position``."""
         line = "" if position is None else f", line {self.text.count(chr(10), 0, position) + 1}"
         return InputError(f"{self.name}{line}: {problem}")
+
+    def syntax_error(self, language: str, problem: str, position: int) -> InputError:
+        """It quotes what was found, which shows up characters that cannot be seen."""
+        rest = self.text[position : position + 30]
+        found = repr(rest.partition("\n")[0]) if rest.strip() and rest[0] != "\n" else "the end of the line"
+        return self.error(f"not valid {language}: {problem} at {found}", min(position, len(self.text.rstrip())))
 
     def json_values(self) -> Iterator[tuple[int, Any]]:
         """Each value of a JSON or JSON Lines file, with its position."""
@@ -54,9 +58,12 @@ class Source:
         try:
             return _DECODER.raw_decode(self.text, position)
         except json.JSONDecodeError as error:
-            rest = self.text[error.pos :].strip()
-            found = repr(rest.splitlines()[0][:30]) if rest else "the end of the file"
-            raise self.error(f"not valid JSON: {error.msg.removesuffix(' at')} at {found}", error.pos) from None
+            before, rest = self.text[: error.pos].rstrip(), self.text[error.pos :]
+            if rest.startswith(("//", "/*", "#")):
+                raise self.error("JSON has no comments; remove this one", error.pos) from None
+            if before.endswith(",") and rest.startswith(("]", "}")):
+                raise self.error(f"JSON allows no comma before {rest[0]}; remove it", len(before) - 1) from None
+            raise self.syntax_error("JSON", error.msg.removesuffix(" at"), error.pos) from None
         except ValueError as error:
             raise self.error(str(error), position) from None
         except RecursionError:
@@ -66,7 +73,8 @@ class Source:
 def read_source(path: str) -> Source:
     """A UTF-8 file, or standard input for ``-``, without its byte order mark and with Unix line ends."""
     name = "standard input" if path == STDIN else path
-    data = sys.stdin.buffer.read() if path == STDIN else Path(path).read_bytes()
+    with open(0 if path == STDIN else path, "rb", closefd=path != STDIN) as file:
+        data = file.read()
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:

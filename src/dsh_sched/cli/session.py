@@ -13,7 +13,7 @@ from dsh_sched.mcp import ServerConfig, mount
 
 from .config import POLICIES, Config, blaming, read_config, read_mcp_config
 from .errors import InputError, complain
-from .user_tools import load_tools
+from .user_tools import open_tools
 
 
 def add_session_flags(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +57,7 @@ async def open_session(
             raise InputError(f"--root {args.root}: there is no such folder")
         config = Config() if args.config is None else read_config(args.config)
         servers = _all_servers(config, args.mcp_config)
-        tools = [(path, tool) for path in args.tools for tool in load_tools(path)]
+        tools = [(path, tool) for path in args.tools for tool in stack.enter_context(open_tools(path))]
 
         log_path = config.log if args.log is None else args.log
         log = None if log_path is None else stack.enter_context(FileLog(log_path, fsync=config.log_fsync))
