@@ -6,7 +6,7 @@ from dsh_sched import FullSchema, ToolDefinition, ToolOutputDefinition, open_run
 from providers.wire_formats import CHAT
 
 OBJECT, TEXT = {"type": "object"}, '{"w": 2}'
-DEFS = {"box": OBJECT, "loop": {"$ref": "#/$defs/loop"}}
+DEFS = {"box": OBJECT, "tree": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}
 
 
 async def arguments_of(schema, text):
@@ -26,6 +26,7 @@ async def field(schema, value):
         ({"type": ["array", "null"]}, "[1]", [1]),
         ({"anyOf": [{"$ref": "#/$defs/box"}, {"type": "null"}]}, TEXT, {"w": 2}),
         ({"allOf": [{}, OBJECT]}, TEXT, {"w": 2}),
+        ({"$ref": "#/$defs/tree"}, [["[[]]"]], [[[[]]]]),
         ({"enum": [[1], [2]]}, "[1]", [1]),
         ({"items": OBJECT}, [TEXT, {}], [{"w": 2}, {}]),
         ({"prefixItems": [{}], "items": OBJECT}, [TEXT, TEXT], [TEXT, {"w": 2}]),
@@ -49,7 +50,6 @@ async def test_text_is_decoded_once_where_no_string_may_stand(schema, value, exp
         ({"type": "string", "pattern": "^a"}, TEXT),
         ({"oneOf": [OBJECT, {"type": "string", "maxLength": 1}]}, TEXT),
         ({"anyOf": [{"properties": {"y": OBJECT}}, OBJECT]}, {"y": TEXT}),
-        ({"$ref": "#/$defs/loop"}, TEXT),
         ({"$ref": "https://json-schema.org/draft/2020-12/schema"}, TEXT),
         (OBJECT, json.dumps(TEXT)),
         (OBJECT, "[1]"),
