@@ -17,6 +17,18 @@ FILENAME = "<program>"
 IMPORT_STAR = "<import *>"
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_INNER_SCOPES = {**dict.fromkeys((*_DEFINITIONS, ast.Lambda), "body"), ast.comprehension: "target"}
+_BINDERS = {
+    **dict.fromkeys((*_DEFINITIONS, ast.ExceptHandler, ast.MatchAs, ast.MatchStar), "name"),
+    ast.MatchMapping: "rest",
+}
+_BLOCKS = ("body", "orelse", "finalbody")
+
+# Parsed once, in the template, and filled in for each program.
+_MODULE = ast.parse("async def _(): global _")
+_FUNCTION: Any = _MODULE.body[0]
+_FUNCTION.name = FILENAME
+_DECLARATION = _FUNCTION.body[0]
 
 
 def parse(source: str) -> ast.Module:
@@ -39,14 +51,11 @@ def compile_program(tree: ast.Module) -> CodeType:
     """The code of the async function. Changes ``tree``. Raises `SyntaxError`."""
     flags = _take_future_flags(tree.body)
     names = _top_level_names(tree)
-    module = ast.parse("async def _(): global _")
-    function: Any = module.body[0]
-    function.name = FILENAME
-    function.body += tree.body
     while True:
-        function.body[0].names = sorted(names) or [FILENAME]
+        _DECLARATION.names = [FILENAME, *names]  # It may not be empty.
+        _FUNCTION.body = [_DECLARATION, *tree.body]
         try:
-            code = compile(module, FILENAME, "exec", flags, dont_inherit=True)
+            code = compile(_MODULE, FILENAME, "exec", flags, dont_inherit=True)
             return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
         except SyntaxError as error:
             # The compiler knows best which nonlocal statements reach the top level.
@@ -75,42 +84,33 @@ def _take_future_flags(body: list[ast.stmt]) -> int:
 
 def _top_level_names(tree: ast.Module) -> set[str]:
     """The names bound outside any inner scope. Adapts the statements that a function would refuse."""
-    names: set[str] = set()
+    names: set[str | None] = set()
     pending: list[Any] = [tree]
     while pending:
         node = pending.pop()
-        children = list(ast.iter_child_nodes(node))
-        if isinstance(node, (*_DEFINITIONS, ast.Lambda)):
-            inner = node.body if isinstance(node.body, list) else [node.body]
-            children = [child for child in children if child not in inner]
-        elif isinstance(node, ast.comprehension):
-            children.remove(node.target)
-        elif isinstance(node, (ast.Yield, ast.YieldFrom)):
-            raise _error(node, "'yield' outside function; collect the values in a list and return it")
-        elif isinstance(node, ast.AnnAssign):
+        kind, fields = type(node), node._fields
+        if kind is ast.Name:
+            names.add(None if type(node.ctx) is ast.Load else node.id)
+            continue
+        if kind in _INNER_SCOPES:
+            fields = [field for field in fields if field != _INNER_SCOPES[kind]]
+        if kind in _BINDERS:
+            names.add(getattr(node, _BINDERS[kind]))
+        elif kind is ast.alias:
+            names.add(node.asname or node.name.partition(".")[0])
+        elif kind is ast.AnnAssign:
             node.simple = 0  # A global cannot be annotated, but the same target in parentheses can.
-        for block in (getattr(node, field, None) for field in ("body", "orelse", "finalbody")):
-            if isinstance(block, list) and not isinstance(node, _DEFINITIONS):
-                block[:] = map(_without_star, block)
-        if name := _bound_by(node):
-            names.add(name)
-        pending += children
-    return names
-
-
-def _bound_by(node: ast.AST) -> str | None:
-    match node:
-        case ast.Name(id=name, ctx=ast.Store() | ast.Del()):
-            return name
-        case ast.alias(name=name, asname=asname):
-            return asname or name.partition(".")[0]
-        case ast.MatchMapping(rest=rest):
-            return rest
-        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-            return node.name
-        case ast.ExceptHandler() | ast.MatchAs() | ast.MatchStar():
-            return node.name
-    return None
+        elif kind in (ast.Yield, ast.YieldFrom):
+            raise _error(node, "'yield' outside function; collect the values in a list and return it")
+        for field in fields:
+            child = getattr(node, field)
+            if type(child) is list:
+                if field in _BLOCKS:
+                    child[:] = map(_without_star, child)
+                pending += [item for item in child if isinstance(item, ast.AST)]
+            elif isinstance(child, ast.AST):
+                pending.append(child)
+    return {name for name in names if name is not None}
 
 
 def _without_star(node: ast.stmt) -> ast.stmt:

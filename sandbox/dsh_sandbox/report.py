@@ -1,5 +1,6 @@
 """A program's failure in words: a traceback of its own lines, and what to write instead."""
 
+import io
 import linecache
 import re
 import traceback
@@ -23,7 +24,7 @@ _HINTS = {
 
 
 def remember_source(source: str) -> None:
-    lines = [f"{line}\n" for line in re.split(r"\r\n?|\n", source)]
+    lines = io.StringIO(source + "\n", newline=None).readlines()
     linecache.cache[FILENAME] = (len(source), None, lines, FILENAME)
 
 

@@ -28,6 +28,7 @@ class Run:
         self._max_output_bytes = settings["max_output_bytes"]
         self._caller = bindings.Caller(link)
         self._loop = ProgramLoop()
+        asyncio.set_event_loop(self._loop)
         ProgramLoop.exchange = link.exchange
         self._builtins = policy.restricted_builtins(library) if self._library else dict(vars(builtins))
         given = {
@@ -63,7 +64,6 @@ class Run:
         if graft.awaits(code) or ("asyncio" in source and not any(sign in source for sign in _SIGNS_OF_OWN_LOOP)):
             self._loop.run_until_complete(main)
         else:
-            asyncio.set_event_loop(self._loop)
             next(main.__await__(), None)
 
     async def _main(self, function: Any, on_end: Callable[[bytes], None]) -> None:

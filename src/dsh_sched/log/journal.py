@@ -20,7 +20,8 @@ class Journal:
         self._seq = itertools.count(1)
         self._ids = itertools.count(1)
         self._id_prefix = os.urandom(6).hex()
-        self._epoch = time.time() - trio.current_time()
+        self._clock = trio.lowlevel.current_clock().current_time
+        self._epoch = time.time() - self._clock()
         self._holders = 0
         self.error: BaseException | None = None
 
@@ -29,7 +30,7 @@ class Journal:
 
     def now(self) -> float:
         """Unix time that follows Trio's clock, so it never steps back and a virtual clock shows in the log."""
-        return round(self._epoch + trio.current_time(), 6)
+        return int((self._epoch + self._clock()) * 1e6 + 0.5) / 1e6  # Several times as fast as round.
 
     def write(self, kind: str, data: dict[str, Any]) -> None:
         if self.error is None:

@@ -31,7 +31,7 @@ class Sandbox:
         self._template: Template | None = None
         self._spares: collections.deque[Child] = collections.deque()
         self._spent: list[Child] = []
-        self._untidy = trio.Event()
+        self._rest = trio.CancelScope()
         self._janitor: trio.CancelScope | None = None
         self._closed = False
         # One for each depth of nesting. A program only ever waits for a deeper one, so none deadlocks.
@@ -80,7 +80,7 @@ class Sandbox:
     def retire(self, child: Child) -> None:
         """Kill a child, if that is still to do, and replace it, both off the result's path."""
         self._spent.append(child)
-        self._untidy.set()
+        self._rest.deadline = min(self._rest.deadline, trio.current_time() + _TIDY_DELAY_SECONDS)
         if self._closed:
             self._kill_idle()
 
@@ -118,14 +118,13 @@ class Sandbox:
         with scope:
             await template.started.wait()
             while not scope.cancel_called:
-                self._untidy = trio.Event()
                 while self._spent:
                     self._spent.pop().kill()
                 with contextlib.suppress(OSError):  # Out of descriptors; `take` will say so if it lasts.
                     while template.alive and len(self._spares) < SPARES:
                         self._spares.append(template.fork(spare=True))
-                await self._untidy.wait()
-                await trio.sleep(_TIDY_DELAY_SECONDS)
+                with trio.CancelScope() as self._rest:
+                    await trio.sleep_forever()
 
     def _kill_idle(self) -> None:
         for child in (*self._spares, *self._spent):

@@ -95,15 +95,17 @@ class Program:
         try:
             async with drivers.open(sub_calls.driver) as nursery:
                 sub_calls.start(self._connection, nursery)
+                ending = None
                 try:
                     sub_calls.submit(first)
-                    return await self._converse(sub_calls)
+                    ending = await self._converse(sub_calls)
                 finally:
                     self.aborted_calls, self.dropped_calls = sub_calls.abandon()
-                    if sub_calls.driver.aborted:  # The drain may be long, and the child must not outlast it.
+                    if sub_calls.driver.aborted or not isinstance(ending, Done):  # The drain may be long.
                         self._child.kill()
         finally:
             sub_calls.pass_contexts_on()
+        return ending
 
     async def _converse(self, sub_calls: SubCalls | None) -> Done | Failed | Called | None:
         """The last frame, or ``None`` if the child died without one. Without ``sub_calls``, stops at a call."""
