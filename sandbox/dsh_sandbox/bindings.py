@@ -2,6 +2,7 @@
 
 import asyncio
 import builtins
+import functools
 import io
 import sys
 from collections.abc import Callable, Coroutine
@@ -33,12 +34,14 @@ class Caller:
         self._awaited_lines: set[int] = set()
 
     def bind(self, name: str) -> Callable[..., Coroutine[Any, Any, Any]]:
+        spelling = spelled(name)
+
         def call(*positional: Any, **keywords: Any) -> Coroutine[Any, Any, Any]:
             if positional and (len(positional) > 1 or not isinstance(positional[0], dict)):
-                raise TypeError(f"pass arguments by name, as in {spelled(name)}(key=value), or as one dict")
+                raise TypeError(f"pass arguments by name, as in {spelling}(key=value), or as one dict")
             key = object()
             coroutine = self._call(key, name, dict(*positional, **keywords) if positional else keywords)
-            coroutine.__qualname__ = spelled(name)  # type: ignore[attr-defined]
+            coroutine.__qualname__ = spelling  # type: ignore[attr-defined]
             self._unstarted[key] = (sys._getframe(1).f_lineno, name, coroutine)
             return coroutine
 
@@ -81,7 +84,7 @@ class Tools:
     __slots__ = ("__bind",)
 
     def __init__(self, caller: Caller) -> None:
-        self.__bind = caller.bind
+        self.__bind = functools.cache(caller.bind)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("__") and name.endswith("__"):

@@ -8,9 +8,9 @@ from typing import NoReturn
 from . import limits, report
 from .kernel import Kernel, Unavailable
 from .library import Library
-from .link import Link, encoded
+from .link import Link
 from .run import Run
-from .wire import EXIT_MEMORY, EXIT_TIMEOUT, Settings
+from .wire import EXIT_MEMORY, EXIT_TIMEOUT, Settings, encoded
 
 _REHEARSALS = (
     "total = 0\nfor n in [1, 2]:\n    total += await asyncio.sleep(0, n)\nreturn {'total': [total]}",

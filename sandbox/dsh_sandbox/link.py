@@ -3,19 +3,14 @@
 import asyncio
 import collections
 import gc
-import json
 import os
 import select
 from typing import Any
 
-from .wire import LENGTH, Settings, host_message, utf8
+from .wire import LENGTH, Settings, encoded, host_message, utf8
 
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _PRINT_CHUNK_CHARS = 8192
-
-
-def encoded(value: object) -> bytes:
-    return utf8(_encode(value))
+_FLUSH_BYTES = 1024  # Of many calls, the host starts on the first while the rest are still being made.
 
 
 class LimitExceeded(Exception):
@@ -67,7 +62,7 @@ class Link:
             self.send("print", chunk)
 
     def call(self, name: str, arguments: object) -> asyncio.Future[Any]:
-        """The future of ``(succeeded, outcome)``. The frame goes out when the event loop next waits."""
+        """The future of ``(succeeded, outcome)``. The frame goes out by the time the event loop next waits."""
         most_calls, most_bytes = self._settings["max_sub_calls"], self._settings["max_frame_bytes"]
         if self._calls_made >= most_calls:
             raise LimitExceeded("TOO_MANY_SUB_CALLS", f"a program may make at most {most_calls:,} tool calls")
@@ -78,6 +73,8 @@ class Link:
         future = asyncio.get_running_loop().create_future()
         self._held[future] = body
         self._release()
+        if len(self._outbox) >= _FLUSH_BYTES:
+            self.flush()
         return future
 
     def cancel(self, future: asyncio.Future[Any]) -> None:
@@ -129,9 +126,9 @@ class Link:
         if not chunk:
             os._exit(0)
         inbox += chunk
+        gc.disable()  # A large value would set off many collections, and has no cycles to find.
         while len(inbox) >= LENGTH.size and len(inbox) >= (end := LENGTH.size + LENGTH.unpack_from(inbox)[0]):
-            gc.disable()  # A large value would set off many collections, and has no cycles to find.
             frames.append(host_message(memoryview(inbox)[LENGTH.size : end]))
-            gc.enable()
             del inbox[:end]
+        gc.enable()
         return frames

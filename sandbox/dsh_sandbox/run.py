@@ -10,10 +10,10 @@ from typing import Any
 
 from . import bindings, graft, policy, report
 from .library import Library
-from .link import Link, encoded
+from .link import Link
 from .loop import ProgramLoop
 from .lossless import NotJsonError, freeze
-from .wire import Settings
+from .wire import Settings, encoded
 
 # A script that awaits nothing starts, as in CPython, with no loop running, unless it may count on ours.
 _SIGNS_OF_OWN_LOOP = ("event_loop", "asyncio.run", "Runner")

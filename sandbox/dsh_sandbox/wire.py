@@ -9,6 +9,7 @@ The host sends the program's source, then ``(id, True, value)`` or ``(id, False,
 call. These are in MessagePack, which is quickest, or else marshalled, which loses nothing.
 """
 
+import json
 import marshal
 import struct
 from typing import Any, TypedDict
@@ -49,6 +50,24 @@ class Settings(TypedDict):
 _MARSHALLED = b"\xc1"  # No MessagePack starts with this byte.
 _pack = msgspec.msgpack.Encoder().encode
 _unpack = msgspec.msgpack.Decoder().decode
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+
+
+def encoded(value: object) -> bytes:
+    """Lossless JSON as compact text. msgspec is several times as fast, but refuses a lone surrogate."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return utf8(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
+def decoded(payload: bytes | bytearray) -> Any:
+    """Raises `ValueError` or `RecursionError`."""
+    try:
+        return _decode(payload)
+    except (msgspec.DecodeError, ValueError):  # Lone surrogates again, and the very longest integers.
+        return json.loads(payload.decode("utf-8", "surrogatepass"))
 
 
 def host_frame(*message: object) -> bytes:

@@ -23,7 +23,7 @@ from ..values.results import (
     failure_from,
 )
 from .decisions import Approver
-from .execution import Deferred, ToolExecution, ToolExecutionToken, UnparsedArguments, snapshot_of
+from .execution import Deferred, ToolExecution, ToolExecutionToken, UnparsedArguments
 from .hooks import Hooks
 from .signal import AbortSignal
 
@@ -60,7 +60,10 @@ class Origin:
 
 
 class Call:
-    """Whatever runs user code for a call does so in ``context``, so calls share no context variables."""
+    """Whatever runs user code for a call does so in ``context``, so calls share no context variables.
+
+    ``arguments`` must be a snapshot already.
+    """
 
     __slots__ = (
         "_checked",
@@ -98,7 +101,6 @@ class Call:
         self.timing: dict[str, Any] | None = {} if origin.journal else None
         self._checked: tuple[ToolDefinition, list[Violation]] | None = None
         self.malformed: UnparsedArguments | None = None
-        arguments = snapshot_of(arguments)
         if type(arguments) is UnparsedArguments:
             self.malformed, arguments = arguments, None
         site, parent = origin.site, origin.parent

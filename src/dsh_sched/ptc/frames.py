@@ -4,11 +4,10 @@ Nothing from the child is trusted. Whatever a well-behaved child would not send 
 input raises anything else.
 """
 
-import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
-from dsh_sandbox.wire import LENGTH, MAX_FAILURE_CHARS, utf8
+from dsh_sandbox.wire import LENGTH, MAX_FAILURE_CHARS, decoded, utf8
 
 from ..values.json import freeze
 from .config import SandboxConfig
@@ -76,7 +75,7 @@ class FrameParser:
             payload = buffer[LENGTH.size : LENGTH.size + size]
             del buffer[: LENGTH.size + size]
             try:
-                frame = self._checked(json.loads(payload.decode("utf-8", "surrogatepass")), size)
+                frame = self._checked(decoded(payload), size)
             except (ValueError, RecursionError):
                 raise ProtocolError("a frame is not lossless JSON") from None
             yield frame

@@ -10,7 +10,7 @@ import trio
 
 from ..pipeline.call import Call, Origin, Site
 from ..pipeline.decisions import Approver, PostToolDecision, PreToolDecision, ToolGuard
-from ..pipeline.execution import PtcDispatchLog, ToolCall, ToolExecution, ToolExecutionToken
+from ..pipeline.execution import PtcDispatchLog, ToolCall, ToolExecution, ToolExecutionToken, snapshot_of
 from ..pipeline.hooks import EVENTS, GUARD, Hooks, Listener
 from ..pipeline.signal import AbortSignal
 from ..scheduler.batch import Batch
@@ -122,7 +122,7 @@ class Scope:
     def execution_mode(self, call: ToolCall) -> ToolExecutionMode:
         """How the call would be scheduled now. Anything doubtful is exclusive."""
         origin = Origin(self._site, None, None, None, _raise)
-        return Call(origin, call.call_id, call.name, call.arguments, None).mode(self.get(call.name))
+        return Call(origin, call.call_id, call.name, snapshot_of(call.arguments), None).mode(self.get(call.name))
 
     async def execute(
         self, call: ToolCall, *, signal: AbortSignal | None = None, parent: ToolExecutionToken | None = None

@@ -7,7 +7,7 @@ import attrs
 import trio
 
 from ..pipeline.call import Call, Site
-from ..pipeline.execution import ToolCall, ToolExecutionToken
+from ..pipeline.execution import ToolCall, ToolExecutionToken, snapshot_of
 from ..pipeline.signal import AbortSignal, subscribe
 from ..values.content import UserMessage
 from ..values.results import ToolExecutionResult
@@ -77,7 +77,7 @@ class Batch:
         return call
 
     def _state_of(self, call: ToolCall) -> Call:
-        return Call(self._driver.origin, call.call_id, call.name, call.arguments, None)
+        return Call(self._driver.origin, call.call_id, call.name, snapshot_of(call.arguments), None)
 
     def _on_commit(self, call: Call) -> None:
         result = call.result

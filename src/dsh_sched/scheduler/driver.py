@@ -91,7 +91,7 @@ class Driver:
                 stack.callback(subscribe(signal, lambda: self.abort(signal.reason)))
             if not self.drained.is_set():
                 self._sentinel = trio.lowlevel.current_task()
-                self._staff()
+                self._nudge()
                 await trio.lowlevel.wait_task_rescheduled(self._on_cancel)
 
     def conclude(self) -> None:
@@ -113,8 +113,7 @@ class Driver:
                 call.abort(self._reason)
         if refusal := self._refusal:
             self._withdrawn.extend((turn, refusal) for turn in turns)
-        self._dirty = True
-        self._staff()
+        self._nudge()
         return turns
 
     def close(self) -> None:
@@ -125,8 +124,8 @@ class Driver:
     def hold(self, held: bool) -> None:
         """Pause or resume the starting of calls."""
         if held != self._held:
-            self._held, self._dirty = held, True
-            self._staff()
+            self._held = held
+            self._nudge()
 
     @trio.lowlevel.enable_ki_protection
     def abort(self, reason: object = None) -> None:
@@ -176,7 +175,6 @@ class Driver:
         self._nursery.cancel_scope.cancel()  # Wakes the block of an open batch.
 
     def _call_for_attention(self) -> None:
-        self._dirty = True
         if (self._withdrawn or self._draining) and not self._attention_due:
             self._attention_due = True
             self._token.run_sync_soon(self._attend)
@@ -188,7 +186,7 @@ class Driver:
             scope = trio.CancelScope(shield=True)
             self._drain_watches.add(scope)
             self._nursery.start_soon(self._watch_drain, turns, scope)
-        self._staff()
+        self._nudge()
 
     async def _watch_drain(self, turns: list[Turn[Call]], scope: trio.CancelScope) -> None:
         with scope:
@@ -197,6 +195,11 @@ class Driver:
                 if turn.state is RUNNING:
                     warn_of_slow_drain(turn.item)
         self._drain_watches.discard(scope)
+
+    def _nudge(self) -> None:
+        """Have one worker look for work. If its job waits, it finds others for the rest."""
+        if self._sentinel is not None and self._order.open:
+            self._crew.summon(1)
 
     def _staff(self) -> None:
         """Find workers for whatever can be done while those at work are waiting."""
