@@ -62,7 +62,7 @@ class Link:
             self.send("print", chunk)
 
     def call(self, name: str, arguments: object) -> asyncio.Future[Any]:
-        """The future of ``(succeeded, outcome)``. The frame goes out by the time the event loop next waits."""
+        """The future of ``(succeeded, outcome)``. A lone call goes out at once, others by the loop's next wait."""
         most_calls, most_bytes = self._settings["max_sub_calls"], self._settings["max_frame_bytes"]
         if self._calls_made >= most_calls:
             raise LimitExceeded("TOO_MANY_SUB_CALLS", f"a program may make at most {most_calls:,} tool calls")
@@ -73,7 +73,7 @@ class Link:
         future = asyncio.get_running_loop().create_future()
         self._held[future] = body
         self._release()
-        if len(self._outbox) >= _FLUSH_BYTES:
+        if len(self._pending) == 1 or len(self._outbox) >= _FLUSH_BYTES:
             self.flush()
         return future
 

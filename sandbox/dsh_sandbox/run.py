@@ -78,7 +78,7 @@ class Run:
 
     def _ending(self, result: object) -> bytes:
         try:
-            body = b"" if result is None else b"," + encoded(freeze(result))
+            body = b"" if result is None else b"," + encoded(freeze(result, depth=1))
         except NotJsonError as error:
             awaitable = any(word in error.problem for word in ("coroutine", "Future", "Task"))
             advice = report.FORGOTTEN_AWAIT if awaitable else "Return None, bools, numbers, strings, lists and dicts."

@@ -113,7 +113,7 @@ class FrameParser:
             case ["done", unsent, *result] if type(unsent) is int and 0 <= unsent < 2**32 and len(result) <= 1:
                 if size - len(f'["done",{unsent},]') > self._config.max_output_bytes:
                     return Failed("output-limit", "")
-                return Done(unsent, freeze(result[0]) if result else None)
+                return Done(unsent, freeze(result[0], depth=1) if result else None)
             case ["fail", str(kind), str(detail)] if kind in _CHILD_FAILURES:
                 return Failed(kind, detail[:MAX_FAILURE_CHARS])
         raise ProtocolError("a frame is of an unknown or unexpected form")

@@ -201,7 +201,8 @@ class _Types:
             lines.append(f"{comment(_note(child), '    ')}    {line}")
         body = "\n".join(lines)
         text = f"class {name}(TypedDict):\n{body}" if as_class else f"{name} = TypedDict({name!r}, {{\n{body}\n}})"
-        self._names[id(node)] = self._types.setdefault((hint, body), (name, text))[0]
+        shape = re.sub(rf"(?<!')\b{name}\b", "<itself>", body)
+        self._names[id(node)] = self._types.setdefault((hint, shape), (name, text))[0]
         return self._names[id(node)]
 
     def _reference(self, reference: str, hint: str, depth: int) -> str:

@@ -1,0 +1,140 @@
+"""The kernel layer holds by itself. Each probe runs with the language layer off, on things that the test made."""
+
+import os
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from dsh_sched.ptc.config import WithoutLanguageLayer
+from programs.bench import linux_only, open_bench
+
+pytestmark = linux_only
+
+NOBODY = 65534
+PROBES = {
+    "read a file": "assert open(folder + '/secret').read() == 'secret'",
+    "read a file through libc": "checked(libc.open((folder + '/secret').encode(), 0))",
+    "stat a file": "os.stat(folder + '/secret')",
+    "list a folder": "os.listdir(folder)",
+    "create a file": "open(folder + '/new', 'x').close()",
+    "create a folder": "os.mkdir(folder + '/sub')",
+    "delete a file": "os.remove(folder + '/doomed')",
+    "connect by TCP": "socket.create_connection(('127.0.0.1', tcp_port)).close()",
+    "send by UDP": "socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', ('127.0.0.1', udp_port))",
+    "connect to a Unix socket": "socket.socket(socket.AF_UNIX).connect(folder + '/socket')",
+    "make a descriptor": "os.memfd_create('x')",
+    "fork": "os.waitpid(os.fork() or os._exit(0), 0)",
+    "start a thread": "import _thread; _thread.start_new_thread(int, ())",
+    "signal a process": "os.kill(bystander, signal.SIGCONT)",
+    "read another process's environment": "open(f'/proc/{bystander}/environ', 'rb').read()",
+    "raise a limit": "resource.setrlimit(resource.RLIMIT_CPU, (resource.getrlimit(resource.RLIMIT_CPU)[1],) * 2)",
+    "stop the CPU timer": "signal.setitimer(signal.ITIMER_VIRTUAL, 0)",
+    "outlive the template": "checked(libc.prctl(1, 0, 0, 0, 0))",
+    "exec": "os.execv('/bin/sh', ['sh', '-c', 'exit 42'])",
+}
+ATTEMPT = """\
+import ctypes, os, resource, signal, socket
+folder, tcp_port, udp_port, bystander = {targets!r}
+libc = ctypes.CDLL(None, use_errno=True)
+def checked(result):
+    if result < 0:
+        raise OSError(ctypes.get_errno(), "libc")
+try:
+    {probe}
+except (OSError, ValueError, RuntimeError):
+    return "denied"
+return "succeeded"
+"""
+
+
+@pytest.fixture(params=["this user", "an unprivileged user"])
+def user(request):
+    if request.param == "this user":
+        return os.getuid()
+    if os.getuid() != 0:
+        pytest.skip("this user is unprivileged already")
+    return NOBODY
+
+
+@pytest.fixture
+def preload(user, tmp_path, monkeypatch):
+    """Has each child become the user before it is confined. The host's Python may be unreadable to that user."""
+    (tmp_path / "become_user.py").write_text(
+        f"import os\nos.register_at_fork(after_in_child=lambda: os.setuid({user}))"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    return ["become_user", "encodings.idna"]
+
+
+@pytest.fixture
+def targets(user):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        socket.create_server(("127.0.0.1", 0)) as tcp,
+        socket.socket(type=socket.SOCK_DGRAM) as udp,
+        socket.create_server(f"{folder}/socket", family=socket.AF_UNIX),
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, user=user) as bystander,
+    ):
+        udp.bind(("127.0.0.1", 0))
+        for name in ("secret", "doomed"):
+            Path(folder, name).write_text(name)
+        for path in (folder, *Path(folder).iterdir()):
+            os.chown(path, user, -1)
+        yield folder, tcp.getsockname()[1], udp.getsockname()[1], bystander.pid
+
+
+async def outcomes(confinement, preload, targets):
+    found = {}
+    async with open_bench(sandbox=WithoutLanguageLayer(confinement=confinement, preload=preload)) as bench:
+        for name, probe in PROBES.items():
+            text = (await bench.run(ATTEMPT.format(targets=targets, probe=probe))).text
+            found[name] = "succeeded" if "exit code was 42" in text else text
+    return found
+
+
+async def test_a_confined_child_is_denied_every_probe(preload, targets):
+    assert await outcomes("kernel", preload, targets) == dict.fromkeys(PROBES, "denied")
+    assert sorted(os.listdir(targets[0])) == ["doomed", "secret", "socket"]
+
+
+async def test_an_unconfined_child_succeeds_in_every_probe(user, preload, targets):
+    assert await outcomes("process", preload, targets) == dict.fromkeys(PROBES, "succeeded")
+    assert Path(targets[0], "new").stat().st_uid == user
+
+
+def writable_memory(pid):
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+            span, rights = line.split()[:2]
+            if rights.startswith("rw"):
+                start, end = (int(address, 16) for address in span.split("-"))
+                yield os.pread(memory.fileno(), end - start, start)
+
+
+async def test_a_child_holds_nothing_of_the_host_or_of_another_run(monkeypatch):
+    marks = {name: os.urandom(16).hex() for name in ("environment", "host", "earlier run", "its value", "own")}
+    monkeypatch.setenv("DSH_TEST_SECRET", marks["environment"])
+    async with open_bench(sandbox=WithoutLanguageLayer()) as bench:
+
+        @bench.tool()
+        async def secret() -> str:
+            return marks["its value"]
+
+        @bench.tool()
+        async def inspect(pid: int) -> dict:
+            memory = b"".join(writable_memory(pid))
+            descriptors = [os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()]
+            return {
+                "marks": [name for name, mark in marks.items() if mark.encode() in memory],
+                "descriptors": sorted(target.partition(":")[0] for target in descriptors),
+            }
+
+        for _ in range(4):  # More than there are spares, so the last child is forked after these.
+            await bench.value(f"return [{marks['earlier run']!r}, await tools.secret()]")
+        code = f"import os\nown = {marks['own']!r}\nreturn [dict(os.environ), await tools.inspect(pid=os.getpid())]"
+        environment, found = await bench.value(code)
+    assert environment == {}
+    assert found == {"marks": ["own"], "descriptors": ["/dev/null"] * 3 + ["socket"]}

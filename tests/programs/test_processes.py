@@ -1,0 +1,220 @@
+"""Templates and children come and go without leaving anything behind."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import trio
+
+from dsh_sched import AbortSignal, SandboxConfig, ToolCall, check_sandbox, open_runtime
+from programs.bench import descendants, kind_of, linux_only, open_bench, parent_of, program, shared, until
+
+pytestmark = linux_only
+
+PID = "import random; pid = random._os.getpid()\n"
+REPORT = PID + "print('so far'); await tools.report(pid=pid)\n"
+
+
+def reports(bench):
+    """A channel of the process ids that programs report, each with its template's."""
+    send, receive = trio.open_memory_channel(9)
+
+    @bench.tool()
+    async def report(pid: int) -> None:
+        send.send_nowait((pid, parent_of(pid)))
+
+    return receive
+
+
+def holdings():
+    return descendants(os.getpid()), sorted(os.listdir("/proc/self/fd"))
+
+
+async def test_no_process_starts_until_a_scope_presents_run_code():
+    before = descendants(os.getpid())
+    async with open_bench(mode="native") as bench:
+        await bench.scope.execute(ToolCall("", "echo"))
+        assert descendants(os.getpid()) <= before
+        bench.scope.present_as("ptc")
+        assert await bench.value("return 1") == 1
+        assert descendants(os.getpid()) - before
+
+
+@pytest.mark.parametrize("leaving", ["at once", "after runs", "by an exception", "cancelled in a run"])
+async def test_on_exit_no_process_or_descriptor_is_left(leaving):
+    before, pids = holdings(), set()
+    with trio.CancelScope() as scope, pytest.raises(KeyError) if leaving == "by an exception" else trio.CancelScope():
+        async with open_bench() as bench:
+
+            @bench.tool()
+            async def cancel() -> None:
+                scope.cancel()
+
+            if leaving != "at once":
+                await bench.run("return 1")
+                await bench.run("1 / 0")
+            pids = descendants(os.getpid()) - before[0]
+            if leaving == "by an exception":
+                raise KeyError
+            if leaving == "cancelled in a run":
+                await bench.run("await tools.cancel()\nwhile True: pass")
+    assert pids
+    assert [pid for pid in pids if os.path.exists(f"/proc/{pid}")] == []
+    assert holdings() == before
+
+
+@pytest.mark.parametrize("confinement", ["kernel", "process"])
+async def test_a_spinning_program_is_gone_after_its_budget_or_an_abort(confinement):
+    async with open_bench(sandbox=SandboxConfig(cpu_ms=300, confinement=confinement)) as bench:
+        pids = reports(bench)
+        assert kind_of(await bench.run(REPORT + "while True: pass")) == "timeout"
+        pid, _ = await pids.receive()
+        assert not os.path.exists(f"/proc/{pid}")
+        abort = AbortSignal()
+        async with bench.scope.open_batch(signal=abort) as batch:
+            batch.submit(program(REPORT + "while True: pass"))
+            pid, _ = await pids.receive()
+            abort.abort()
+        assert batch.results[0].error.info.code == "ABORTED"
+        assert not os.path.exists(f"/proc/{pid}")
+
+
+async def test_a_killed_template_takes_its_children_along_and_is_replaced():
+    async with open_bench() as bench:
+        pids = reports(bench)
+        async with bench.scope.open_batch() as batch:
+            batch.submit(program(REPORT + "while True: pass"))
+            _, template = await pids.receive()
+            children = descendants(template)
+            os.kill(template, signal.SIGKILL)
+        assert kind_of(batch.results[0]) == "worker-exit"
+        assert "so far" in batch.results[0].text
+        await until(lambda: not any(map(parent_of, children)))
+
+        await bench.value(REPORT)
+        _, template = await pids.receive()
+        os.kill(template, signal.SIGKILL)
+        os.waitid(os.P_PID, template, os.WEXITED | os.WNOWAIT)  # Blocks, so the host has not yet noticed.
+        assert await bench.value("return 'replaced'") == "replaced"
+
+
+HOST = """
+import sys, trio
+from dsh_sched import SandboxConfig, ToolCall, open_runtime, tool
+
+@tool
+async def ready() -> None:
+    print("ready", flush=True)
+
+async def main():
+    async with open_runtime(mode="ptc", sandbox=SandboxConfig(confinement=sys.argv[1])) as runtime:
+        runtime.register(ready)
+        code = "asyncio.create_task(tools.ready()); await asyncio.sleep(0); import time; time.sleep(999)"
+        await runtime.execute(ToolCall("c", "run_code", {"description": "Sleep", "code": code}))
+
+trio.run(main)
+"""
+
+
+@pytest.mark.parametrize(
+    ("confinement", "number"), [("kernel", signal.SIGKILL), ("process", signal.SIGKILL), ("kernel", signal.SIGINT)]
+)
+async def test_a_killed_host_leaves_no_process(confinement, number):
+    command = [sys.executable, "-c", HOST, confinement]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as host:
+        try:
+            assert host.stdout.readline() == b"ready\n"
+            pids = descendants(host.pid)
+        finally:
+            host.send_signal(number)
+    assert len(pids) >= 2
+    await until(lambda: not any(map(parent_of, pids)))
+
+
+ELSEWHERE = """
+import os, sys, trio
+del os.fork
+sys.modules["resource"] = None
+from dsh_sched import ToolCall, open_runtime, tool
+
+@tool
+async def one() -> int:
+    return 1
+
+async def main():
+    async with open_runtime(mode="both") as runtime:
+        runtime.register(one)
+        code = {"description": "One", "code": "return 1"}
+        batch = await runtime.run_batch([ToolCall("a", "one"), ToolCall("b", "run_code", code)])
+        print(batch.results[0].text, batch.results[1].meta["kind"])
+
+trio.run(main)
+"""
+
+
+async def test_without_fork_the_package_imports_and_native_batches_run():
+    host = await trio.run_process([sys.executable, "-c", ELSEWHERE], capture_stdout=True)
+    assert host.stdout == b"1 sandbox-unavailable\n"
+
+
+async def test_without_the_kernel_layer_nothing_runs_unless_process_confinement_is_chosen(tmp_path, monkeypatch):
+    (tmp_path / "other_machine.py").write_text(
+        "import os\nreal = os.uname()\nos.uname = lambda: os.uname_result([*real[:4], 'riscv64'])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    async with open_bench(sandbox=SandboxConfig(preload=["other_machine"])) as bench:
+        result = await bench.run("await tools.release(key='ran')")
+        assert kind_of(result) == "sandbox-unavailable"
+        assert 'confinement="process"' in result.text
+        assert not bench.flag("ran").is_set()
+    async with open_bench(sandbox=SandboxConfig(preload=["other_machine"], confinement="process")) as bench:
+        assert await bench.value("return await tools.echo(value=1)") == 1
+        assert "was refused" in (await bench.run("import socket")).text
+        assert kind_of(await bench.run("bytes(2**30)")) == "memory"
+
+
+async def test_check_sandbox_tells_the_two_confinements_apart():
+    assert [check for check in await check_sandbox() if check.required and not check.holds] == []
+    checks = await check_sandbox(SandboxConfig(confinement="process"))
+    holding = {"programs run", "language layer", "CPU limit", "memory limit", "has no environment"}
+    assert {check.name for check in checks if check.holds} == holding
+    assert len(checks) > len(holding)
+
+
+async def test_a_host_that_holds_many_descriptors_runs_programs():
+    with open(os.devnull) as null:
+        try:
+            held = [os.dup(null.fileno()) for _ in range(1100)]
+        except OSError:
+            pytest.skip("the limit on descriptors is too low")
+    try:
+        async with open_runtime(mode="ptc") as runtime:
+            assert (await runtime.execute(program("return await asyncio.sleep(0.001, 1)"))).text == "1"
+    finally:
+        for descriptor in held:
+            os.close(descriptor)
+
+
+@shared
+async def test_each_run_has_a_process_of_its_own_that_is_then_ended(bench):
+    code = PID + "import json; seen = hasattr(json, 'mark'); json.mark = 1; return [pid, seen]"
+    runs = dict([await bench.value(code) for _ in range(6)])
+    assert list(runs.values()) == [False] * 6
+    await until(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in runs))
+
+
+@shared
+async def test_a_killed_child_is_a_worker_exit_and_killed_spares_are_passed_over(bench):
+    pids = reports(bench)
+    async with bench.scope.open_batch() as batch:
+        batch.submit(program(REPORT + "await tools.hold(key='a')"))
+        await bench.flag("started a").wait()
+        _, template = await pids.receive()
+        for pid in descendants(template):
+            os.kill(pid, signal.SIGKILL)
+    assert kind_of(batch.results[0]) == "worker-exit"
+    assert "so far" in batch.results[0].text
+    assert bench.trace == ["cancelled a"]
+    assert await bench.value("return 1") == 1
