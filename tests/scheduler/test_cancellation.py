@@ -1,6 +1,8 @@
+import gc
 import math
 import signal as signals
 import threading
+import weakref
 
 import pytest
 import trio
@@ -381,3 +383,92 @@ async def test_a_long_lived_signal_keeps_nothing_of_finished_batches():
         async with bench.runtime.open_batch(signal=signal) as batch:
             batch.submit(par("b"), signal=signal)
     assert not signal._callbacks
+
+
+def test_a_deadline_stops_calls_that_never_wait():
+    clock, ran = trio.testing.MockClock(), []
+
+    async def blocking(args, ctx):
+        ran.append(ctx.call_id)
+        clock.jump(1)
+
+    async def main():
+        async with open_runtime() as runtime:
+            runtime.register(plain_tool("t", blocking))
+            with trio.move_on_after(2.5) as scope:
+                await runtime.run_batch([ToolCall(str(n), "t") for n in range(30)])
+        return scope.cancelled_caught
+
+    assert trio.run(main, clock=clock)
+    assert ran == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize(("where", "ran"), [("guard", []), ("observer", ["0"])])
+def test_ctrl_c_in_a_plain_listener_stops_the_batch_at_once(where, ran):
+    benches = []
+
+    def interrupt(execution, *rest):
+        if execution.call_id == "0":
+            signals.raise_signal(signals.SIGINT)
+
+    async def main():
+        async with open_bench() as bench:
+            benches.append(bench)
+            bench.runtime.guard(interrupt) if where == "guard" else bench.runtime.on("tools/result", interrupt)
+            await bench.runtime.run_batch([exc(str(n)) for n in range(20)])
+
+    with pytest.raises(KeyboardInterrupt):
+        run_virtually(main)
+    assert (list(benches[0].starts), len(benches[0].commits)) == (ran, 20)
+
+
+@pytest.mark.parametrize("whose", ["batch", "call"])
+async def test_no_body_starts_once_another_thread_has_aborted(whose):
+    signal = AbortSignal()
+
+    def abort_elsewhere(execution):
+        thread = threading.Thread(target=signal.abort)
+        thread.start()
+        thread.join()
+
+    async with open_bench() as bench:
+        bench.runtime.guard(abort_elsewhere)
+        async with bench.runtime.open_batch(signal=signal if whose == "batch" else None) as batch:
+            batch.submit(exc("a"), signal=signal if whose == "call" else None)
+    assert (outcomes(batch.results), bench.starts) == ([BEFORE], {})
+
+
+async def test_a_call_withdrawn_from_the_queue_counts_as_a_failure_for_stop_on_error(autojump_clock):
+    signal = AbortSignal()
+    async with open_bench(max_parallel=2) as bench, bench.runtime.open_batch(stop_on_error=True) as batch:
+        batch.submit(par("slow", 10))
+        batch.submit(par("quick", 2))
+        batch.submit(par("withdrawn"), signal=signal)
+        batch.submit(par("later"))
+        await trio.sleep(1)
+        signal.abort()
+    assert outcomes(batch.results) == ["ok", "ok", BEFORE, "SKIPPED"]
+
+
+async def test_an_unordered_batch_keeps_no_call_that_it_refused(autojump_clock):
+    signal, executions = AbortSignal(), weakref.WeakSet()
+    signal.abort()
+    async with open_bench() as bench, bench.runtime.open_batch(ordered=False) as batch:
+        bench.runtime.on("tools/result", lambda execution, result: executions.add(execution))
+        batch.submit(exc("barrier", 10))
+        for number in range(50):
+            await batch.submit(par(str(number)), signal=signal).result()
+        gc.collect()
+        assert len(bench.commits) == 50
+        assert len(executions) <= 2
+
+
+async def test_an_exception_group_of_the_block_comes_out_as_itself():
+    class Mine(ExceptionGroup):
+        pass
+
+    error = Mine("mine", [ValueError()])
+    with pytest.raises(Mine) as caught:
+        async with open_runtime() as runtime, runtime.open_batch():
+            raise error
+    assert caught.value is error

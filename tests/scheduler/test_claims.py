@@ -288,3 +288,22 @@ def test_the_work_per_claimed_call_does_not_grow_with_the_batch(name_of):
 
 def test_tools_without_claims_pay_nothing():
     assert count_steps([par("a", 1), par("b", 1), exc("c"), par("d")]) == 0
+
+
+async def test_changes_to_other_scopes_do_not_have_claims_computed_again(autojump_clock):
+    computed = []
+
+    def claims(args):
+        computed.append(args)
+        return Claims(writes=["one"])
+
+    async def body(args, ctx):
+        agent = ctx.scope.agent("helper")
+        agent.restrict(deny=["t"])
+        await trio.sleep(1)
+        agent.close()
+
+    async with open_runtime() as runtime:
+        runtime.register(plain_tool("t", body, claims=claims))
+        batch = await runtime.run_batch([ToolCall("", "t")] * 20)
+    assert (outcomes(batch.results), len(computed)) == (["ok"] * 20, 20)

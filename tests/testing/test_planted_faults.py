@@ -109,7 +109,8 @@ async def abort_hides_a_tools_own_error(real, call, grace):
 
 @fault("finalize_content once", driver, "commit")
 async def aborted_call_not_finalized(real, call, grace):
-    call.finalized = not call.signal.aborted
+    if call.signal.aborted:
+        call.finalize_content = None
     await real(call, grace)
 
 

@@ -16,7 +16,8 @@ class Journal:
 
     def __init__(self, sink: LogSink, close: Callable[[], None]) -> None:
         self._append = sink.append
-        self.close = close
+        self._close = close
+        self.is_open = True
         self._seq = itertools.count(1)
         self._ids = itertools.count(1)
         self._id_prefix = os.urandom(6).hex()
@@ -47,3 +48,8 @@ class Journal:
         self._holders -= 1
         if not self._holders:
             self.close()
+
+    def close(self) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._close()

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from typing import get_args
 
 from ..log import events
-from ..tools.registry import RESERVED, RUN_CODE
-from ..values.errors import ToolErrorInfo, ToolFailure, ToolNotFoundError
-from ..values.results import ABORTED_BEFORE_DISPATCH, ToolExecutionFailure, failure_from
+from ..values.errors import ToolErrorInfo, ToolFailure
+from ..values.results import ABORTED_BEFORE_DISPATCH, ToolExecutionFailure
 from . import record
 from .call import Call
 from .decisions import Allow, ApprovalOutcome, ApprovalRequest, Ask, Cancel, Deny
-from .hooks import GUARD, PRE_EXECUTE, call_user_code, waterfall
+from .hooks import GUARD, PRE_EXECUTE, call_plain_user_code, call_user_code, waterfall
 
 _ALLOW = Allow()
 _NOT_APPROVED = {
@@ -42,12 +41,10 @@ async def admit(call: Call) -> bool:
 
 def refusal_on_entry(call: Call) -> ToolExecutionFailure | None:
     """Look up the tool, and give the result of a call that enters no policy."""
-    layer, name = call.origin.site.layer, call.execution.name
-    call.definition = layer.resolve(name)
-    if call.origin.parent is None and layer.mode == "ptc" and call.definition and name not in RESERVED:
-        call.finalized = False
-        message = f"tool {name!r} cannot be called directly; call it from a program that you pass to {RUN_CODE}"
-        return call.obstacle() or failure_from(ToolNotFoundError(message))
+    if definition := call.origin.site.layer.resolve(call.execution.name):
+        if refusal := call.mode_refusal():
+            return call.obstacle() or refusal
+        call.bind(definition)
     return call.obstacle() or call.malformed_result()
 
 
@@ -76,6 +73,8 @@ async def _seek_approval(call: Call, ask: Ask) -> ToolExecutionFailure | None:
     record.approval(call, events.APPROVAL_ASKED, reason=ask.reason)
     outcome = "unavailable"
     try:
+        if call.obstacle():  # The request could not be logged.
+            return call.aborted_result()
         if approver is not None:
             with _waiting_for_approval(call):
                 request = ApprovalRequest(call.execution, ask.reason, ask.display_reason)
@@ -115,7 +114,7 @@ def _waiting_for_approval(call: Call) -> Iterator[None]:
 
 def _ask_guards(call: Call) -> ToolExecutionFailure | None:
     for guard in call.origin.site.hooks.of(GUARD):
-        reason = guard(call.execution)
+        reason = call_plain_user_code(guard, call.execution)
         if isinstance(reason, str):
             return ToolExecutionFailure(ToolFailure(reason))
         if reason is not None:

@@ -10,10 +10,10 @@ import trio
 
 from ..log.journal import Journal
 from ..schema.validate import Violation
-from ..tools.definition import ToolDefinition, ToolSchema
+from ..tools.definition import ContentHook, ToolDefinition, ToolSchema
 from ..tools.modes import EXCLUSIVE, PARALLEL, Claims, ToolExecutionMode
-from ..tools.registry import Layer
-from ..values.errors import ToolArgsError, ToolError, is_a, leaves
+from ..tools.registry import RESERVED, RUN_CODE, Layer
+from ..values.errors import ToolArgsError, ToolError, ToolNotFoundError, is_a, leaves
 from ..values.results import (
     ABORTED,
     ABORTED_BEFORE_DISPATCH,
@@ -44,8 +44,16 @@ class Site:
     layer: Layer
     hooks: Hooks
     approver: Approver | None
-    journal: Journal | None
+    journals: tuple[Journal, ...]  # Its own and those that it inherits, nearest first.
     closed: bool = False
+
+    @property
+    def journal(self) -> Journal | None:
+        """An agent's log closes with it, and the calls that it then refuses go to the next."""
+        for journal in self.journals:
+            if journal.is_open:
+                return journal
+        return None
 
 
 @attrs.frozen(eq=False)
@@ -57,6 +65,7 @@ class Origin:
     journal: Journal | None
     batch_id: str | None
     interrupt: Callable[[BaseException], None]
+    signals: tuple[AbortSignal, ...] = ()
 
 
 class Call:
@@ -68,16 +77,18 @@ class Call:
     __slots__ = (
         "_checked",
         "attempt_scope",
+        "callers_signals",
         "cancel_scope",
         "context",
         "deferred",
         "definition",
         "execution",
         "facts",
-        "finalized",
+        "finalize_content",
         "invoked",
         "malformed",
         "origin",
+        "project_content",
         "result",
         "reviewed",
         "signal",
@@ -90,13 +101,15 @@ class Call:
         self.origin = origin
         self.context = contextvars.copy_context()
         self.signal = AbortSignal()
+        self.callers_signals = origin.signals
         self.deferred = Deferred()
         self.definition: ToolDefinition | None = None
+        self.project_content: ContentHook | None = None
+        self.finalize_content: ContentHook | None = None
         self.cancel_scope: trio.CancelScope | None = None  # Round admission and dispatch.
         self.attempt_scope: trio.CancelScope | None = None  # Round the body, inside any wrapper's shield.
         self.invoked = False
         self.reviewed = False  # Whether project_content and post-execute apply.
-        self.finalized = True  # Whether finalize_content does.
         self.facts: dict[str, Any] | None = None  # What the log has said of this call.
         self.timing: dict[str, Any] | None = {} if origin.journal else None
         self._checked: tuple[ToolDefinition, list[Violation]] | None = None
@@ -109,6 +122,12 @@ class Call:
         self.execution = token._execution = ToolExecution(
             call_id, root_id, name, arguments, token, parent, self.signal, site.scope, site.agent, schema
         )
+
+    def bind(self, definition: ToolDefinition) -> None:
+        """Take this as the tool to run. Content hooks that the call already has stay."""
+        self.definition = definition
+        self.project_content = self.project_content or definition.project_content
+        self.finalize_content = self.finalize_content or definition.finalize_content
 
     def abort(self, reason: object) -> None:
         self.signal.abort(reason)
@@ -124,7 +143,18 @@ class Call:
         origin = self.origin
         if self.signal._aborted or (origin.journal is not None and origin.journal.error is not None):
             return self.aborted_result()
-        return _AGENT_CLOSED if origin.site.closed else None
+        for signal in self.callers_signals:
+            if signal._aborted:  # By another thread, whose word is still on its way.
+                return self.aborted_result()
+        return _AGENT_CLOSED if origin.site.closed and not self.invoked else None
+
+    def mode_refusal(self) -> ToolExecutionFailure | None:
+        """For a tool that exists: the result, if the scope offers it to programs alone."""
+        name = self.execution.name
+        if self.origin.parent is not None or self.origin.site.layer.mode != "ptc" or name in RESERVED:
+            return None
+        message = f"tool {name!r} cannot be called directly; call it from a program that you pass to {RUN_CODE}"
+        return failure_from(ToolNotFoundError(message))
 
     def malformed_result(self) -> ToolExecutionFailure | None:
         if self.malformed is None:

@@ -18,7 +18,7 @@ from .call import Call
 from .decisions import KEEP, Accept, Block
 from .draining import Grace
 from .execution import PtcDispatchLog
-from .hooks import DISPATCH_LOG, POST_EXECUTE, RESULT, waterfall
+from .hooks import DISPATCH_LOG, POST_EXECUTE, RESULT, call_plain_user_code, waterfall
 
 _ACCEPT = Accept()
 _PLACEHOLDER = freeze_content("[not logged: the call was aborted before its log listeners finished]")
@@ -26,10 +26,10 @@ _PLACEHOLDER = freeze_content("[not logged: the call was aborted before its log 
 
 async def commit(call: Call, grace: Grace) -> None:
     """Make ``call.result`` final and tell the observers. Raises nothing."""
-    definition, hooks, result = call.definition, call.origin.site.hooks, call.result
+    hooks, result = call.origin.site.hooks, call.result
     if call.reviewed:
-        if definition is not None and definition.project_content is not None:
-            result = _rewritten(call, result, definition.project_content, "project_content")
+        if call.project_content is not None:
+            result = _rewritten(call, result, call.project_content, "project_content")
         if listeners := hooks.of(POST_EXECUTE):
             with grace.shield(call):
                 try:
@@ -39,12 +39,12 @@ async def commit(call: Call, grace: Grace) -> None:
                     result = call.aborted_result() if failed is None else _in_place_of(result, failed)
     if call.signal._aborted and not result.is_error:
         result = _in_place_of(result, call.aborted_result())
-    if call.finalized and definition is not None and definition.finalize_content is not None:
-        result = _rewritten(call, result, definition.finalize_content, "finalize_content")
+    if call.finalize_content is not None:
+        result = _rewritten(call, result, call.finalize_content, "finalize_content")
     call.result = result
     for observer in hooks.of(RESULT):
         try:
-            observer(call.execution, result)
+            call_plain_user_code(observer, call.execution, result)
         except BaseException as error:
             call.fail(error, f"{RESULT} listener")
 
@@ -85,7 +85,7 @@ def _in_place_of(result: ToolExecutionResult, failed: ToolExecutionFailure) -> T
 
 def _rewritten(call: Call, result: ToolExecutionResult, hook: ContentHook, name: str) -> ToolExecutionResult:
     try:
-        content = hook(call.execution, result)
+        content = call_plain_user_code(hook, call.execution, result)
         return result if content is None else attrs.evolve(result, content=freeze_content(content))
     except BaseException as error:
         return _in_place_of(result, call.fail(error, name) or call.aborted_result())

@@ -80,10 +80,12 @@ async def _attempt(call: Call, mode: ToolExecutionMode, wrapped: bool) -> ToolEx
     if definition is None:
         return _unknown_tool(call)
     if definition is not call.definition:
+        if refusal := call.mode_refusal():
+            return refusal
         if mode.kind != "exclusive" and call.mode(definition) != mode:
             message = f"tool {definition.name!r} was replaced while the call waited; call it again"
             return failure(message, "ToolChangedError", "TOOL_CHANGED")
-        call.definition = definition
+        call.bind(definition)
     if violations := call.violations(definition):
         return failure_from(ToolArgsError(f"invalid arguments: {'; '.join(violations)}"))
     if not wrapped and definition.timeout_ms is None:

@@ -96,6 +96,11 @@ async def call_user_code(function: Callable[..., Awaitable[Any]], *args: object)
     return await pending
 
 
+@trio.lowlevel.disable_ki_protection
+def call_plain_user_code(function: Callable[..., _T], *args: object) -> _T:
+    return function(*args)
+
+
 @trio.lowlevel.enable_ki_protection
 async def waterfall(
     listeners: Sequence[Listener], args: tuple[object, ...], last: Callable[[], Awaitable[_T]], index: int = 0

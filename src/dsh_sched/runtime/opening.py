@@ -36,6 +36,10 @@ async def open_runtime(
     some scope presents ``run_code``. Past ``max_prompt_chars`` of declarations, `Scope.sdk_prompt` lists
     groups of tools and the model gets a search tool. An exception raised in the block comes out as itself.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(
+            "this open_runtime needs Trio; under asyncio, write `from dsh_sched.aio import open_runtime`"
+        )
     checked_mode(mode)
     counts = {
         "max_parallel": max_parallel,
@@ -65,9 +69,9 @@ async def open_runtime(
         ):
             registry.transports[transport.name] = transport
         try:
-            services.root_journal = None if log is None else services.hold_journal(log)
+            journals = () if log is None else (services.hold_journal(log),)
             root = Scope(services)
-            root._site = Site(root, None, Layer(registry, None, mode), hooks, None, services.root_journal)
+            root._site = Site(root, None, Layer(registry, None, mode), hooks, None, journals)
             if mode != "native":
                 pool.warm_up()
             yield root

@@ -220,7 +220,7 @@ class Agent(Scope):
             layer,
             Hooks(above.hooks),
             approver or above.approver,
-            self._own_journal or above.journal,
+            above.journals if self._own_journal is None else (self._own_journal, *above.journals),
         )
         parent._children.add(self)
 
@@ -238,7 +238,7 @@ class Agent(Scope):
     def close(self) -> None:
         """Refuse every call not yet started, here and below. Started calls end under the policy they had."""
         if not self._site.closed and self._close():
-            self._services.registry.changed()
+            self._services.registry.on_change()
 
     def _close(self) -> bool:
         """Returns whether any tool, restriction or mode went with it."""
@@ -246,7 +246,6 @@ class Agent(Scope):
         site = self._site
         site.closed = True
         site.hooks.detach()
-        site.journal = self._services.root_journal
         self._parent._children.discard(self)
         if self._own_journal is not None:
             self._own_journal.release()

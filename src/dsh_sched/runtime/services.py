@@ -26,7 +26,7 @@ class Services:
     batch_rules: Rules
     max_prompt_chars: int
     drivers: Drivers = attrs.Factory(Drivers)
-    root_journal: Journal | None = None
+    _closed: bool = False
     # By real path or by the sink's identity, so that scopes that name one log share its writer.
     _journals: dict[str | int, Journal] = attrs.Factory(dict)
     _catalogues: weakref.WeakKeyDictionary[Layer, Catalogue] = attrs.Factory(weakref.WeakKeyDictionary)
@@ -38,6 +38,8 @@ class Services:
         return known
 
     def hold_journal(self, log: LogTarget) -> Journal:
+        if self._closed:
+            raise RuntimeError("the runtime is closed; make agents inside its `async with` block")
         key = os.path.realpath(log) if isinstance(log, (str, os.PathLike)) else id(log)
         journal = self._journals.get(key)
         if journal is None:
@@ -53,6 +55,7 @@ class Services:
         return journal
 
     def close_journals(self) -> None:
+        self._closed = True
         for journal in list(self._journals.values()):
             journal.close()
 

@@ -60,6 +60,7 @@ class Batch:
         handle = self._handles[state] = CallHandle(call)
         (turn,) = self._driver.add([state])
         if signal is not None:
+            state.callers_signals += (signal,)
             handle._unsubscribe = subscribe(signal, lambda: self._driver.abort_one(turn, signal.reason))
         return handle
 

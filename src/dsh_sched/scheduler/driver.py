@@ -30,7 +30,9 @@ from .crew import Crew
 from .job import Job
 from .order import RUNNING, WAITING, Order, Turn
 
-_JOBS_PER_STEP = 64  # Calls that never wait still let other tasks run.
+# Calls that never wait still let other tasks run, and deadlines and Ctrl-C arrive, after this much.
+_JOBS_PER_STEP = 64
+_SECONDS_PER_STEP = 0.001
 
 
 @attrs.frozen(kw_only=True)
@@ -54,20 +56,20 @@ class Driver:
         on_commit: Callable[[Call], None],
     ) -> None:
         journal = site.journal
-        self.origin = Origin(site, parent, journal, journal.new_id() if journal else None, self._interrupt)
+        batch_id = journal.new_id() if journal else None
+        self.origin = Origin(site, parent, journal, batch_id, self._interrupt, (signal,) if signal else ())
         self.aborted = False
         self.drained = trio.Event()
         self._rules = rules
         self._signal = signal
         self._on_commit = on_commit
-        self._registry = site.layer.registry
+        self._layer = site.layer
         self._order = Order(rules.cap, rules.ordered, self._classify)
         self._grace = Grace(rules.grace_seconds)
         self._token = trio.lowlevel.current_trio_token()
         self._reason: object = None
         self._closed = False
         self._held = False
-        self._jobs_done = 0
         self._dirty = False  # Whether anything has changed since a worker last found nothing to do.
         self._refusal: ToolExecutionFailure | None = None  # Once set, the answer to every call not started.
         self._withdrawn: collections.deque[tuple[Turn[Call], ToolExecutionFailure]] = collections.deque()
@@ -213,6 +215,8 @@ class Driver:
     async def _work(self, scope: trio.CancelScope) -> bool:
         """Do jobs until none can be done. Commits go first, so that what they change reaches the next call."""
         order, journal, signal = self._order, self.origin.journal, self._signal
+        now = trio.lowlevel.current_clock().current_time
+        jobs, began = 0, now()
         while True:
             if signal is not None and signal._aborted:  # Another thread's abort takes a few steps to arrive.
                 self.abort(signal.reason)
@@ -226,7 +230,7 @@ class Driver:
             elif self._log_queue:
                 call = self._log_queue.popleft()
                 job = self._log(call)
-            elif self._may_start() and (turn := order.start(self._registry.version)):
+            elif self._may_start() and (turn := order.start(self._layer.version)):
                 call, job = turn.item, self._run(turn, scope)
             elif not self._withdrawn:
                 self._dirty = False
@@ -235,15 +239,18 @@ class Driver:
             else:
                 continue
             self._dirty = True
-            await Job(job, call.context, self._staff)
-            self._jobs_done += 1
-            if self._jobs_done % _JOBS_PER_STEP == 0 and order.open:
+            await (job := Job(job, call.context, self._staff))
+            jobs += 1
+            if job.has_waited:
+                jobs, began = 0, now()
+            elif (jobs >= _JOBS_PER_STEP or now() - began > _SECONDS_PER_STEP) and order.open:
                 await trio.lowlevel.cancel_shielded_checkpoint()
+                jobs, began = 0, now()
             if call.signal._aborted and scope.cancel_called:
                 return False
 
     def _classify(self, call: Call) -> ToolExecutionMode:
-        mode = call.context.run(call.mode, self.origin.site.layer.resolve(call.execution.name))
+        mode = call.context.run(call.mode, self._layer.resolve(call.execution.name))
         return EXCLUSIVE if self._rules.stop_on_error and mode.claims and mode.claims.writes else mode
 
     def _refuse(self, turn: Turn[Call], refusal: ToolExecutionFailure) -> None:
@@ -251,6 +258,7 @@ class Driver:
             refusal_on_entry(turn.item)
             turn.item.settle(refusal, reviewed=False)
             self._order.settle(turn)
+            self._stop_if_failed(turn.item)
 
     async def _run(self, turn: Turn[Call], scope: trio.CancelScope) -> None:
         call, mode = turn.item, turn.mode or EXCLUSIVE

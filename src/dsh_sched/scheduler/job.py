@@ -5,6 +5,8 @@ from collections.abc import Callable, Coroutine
 from types import FrameType
 from typing import Any
 
+import trio
+
 
 class Job:
     """Awaits ``coroutine`` with each step in ``context``, and calls ``on_wait`` whenever it really waits.
@@ -13,7 +15,7 @@ class Job:
     a call that never waits would cost several times as much.
     """
 
-    __slots__ = ("_context", "_coroutine", "_on_wait")
+    __slots__ = ("_context", "_coroutine", "_on_wait", "_task", "_tasks_context")
 
     def __init__(
         self, coroutine: Coroutine[Any, Any, None], context: contextvars.Context, on_wait: Callable[[], None]
@@ -21,12 +23,24 @@ class Job:
         self._coroutine = coroutine
         self._context = context
         self._on_wait = on_wait
+        self._task: trio.lowlevel.Task | None = None
+
+    @property
+    def has_waited(self) -> bool:
+        return self._task is not None
 
     def __await__(self) -> Any:
         return self
 
     def send(self, value: object = None) -> object:
-        request = self._context.run(self._coroutine.send, value)
+        if self._task is None:
+            request = self._context.run(self._coroutine.send, value)
+            self._task = trio.lowlevel.current_task()
+            self._tasks_context = self._task.context
+        elif self._task.context is self._tasks_context:
+            request = self._context.run(self._coroutine.send, value)
+        else:  # `trio.from_thread.run` has lent the task its thread's context.
+            request = self._coroutine.send(value)
         self._on_wait()
         return request
 

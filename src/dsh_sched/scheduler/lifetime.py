@@ -13,14 +13,19 @@ from .driver import Driver
 @contextlib.asynccontextmanager
 async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
     """A nursery out of which the block's own exception, or a lone one of any task, comes as itself."""
+    own_group = None
     try:
         async with trio.open_nursery() as nursery:
-            yield nursery
+            try:
+                yield nursery
+            except ExceptionGroup as group:  # The nursery would pass on a copy.
+                own_group = group
+                raise
     except BaseExceptionGroup as group:
         real = [e for e in group.exceptions if not all(isinstance(leaf, trio.Cancelled) for leaf in leaves(e))]
         if len(real) > 1:
             raise
-        error = (real or group.exceptions)[0]
+        error = own_group or (real or group.exceptions)[0]
     else:
         return
     context = error.__context__
@@ -28,7 +33,7 @@ async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
         raise error
     finally:
         error.__context__ = context
-        del error, context
+        del error, context, own_group
 
 
 class Drivers:

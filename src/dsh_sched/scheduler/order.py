@@ -76,7 +76,7 @@ class Order(Generic[_T]):
         return min(self._cap - len(self._running), len(self._queue) + len(self._ready) + bool(self._blocked))
 
     def start(self, version: int) -> Turn[_T] | None:
-        """Begin the admission of the next turn that may start. ``version`` is the registry's."""
+        """Begin the admission of the next turn that may start. ``version`` changes when the scope's tools do."""
         if self._admitting or self._barrier is not None or len(self._running) >= self._cap:
             return None
         if version != self._version:
@@ -96,6 +96,8 @@ class Order(Generic[_T]):
         """The turn's body has ended, or will never start."""
         turn.state = SETTLED
         self._running.pop(turn, None)
+        while self._queue and self._queue[-1].state is SETTLED:  # Nothing else would drop them while none can start.
+            self._queue.pop()
         if not self._ordered:
             self._settled.append(turn)
         if self._table is not None:

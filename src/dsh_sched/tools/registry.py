@@ -32,15 +32,10 @@ class ToolRestriction:
 
 @attrs.define(eq=False)
 class Registry:
-    """What all layers of one runtime share. ``version`` rises with every change to any of them."""
+    """What all layers of one runtime share."""
 
     on_change: Callable[[], None]
     transports: dict[str, ToolDefinition] = attrs.Factory(dict)
-    version: int = 0
-
-    def changed(self) -> None:
-        self.version += 1
-        self.on_change()
 
 
 def checked_mode(mode: ToolPresentationMode) -> ToolPresentationMode:
@@ -69,7 +64,13 @@ class Layer:
         self._mode = mode
         self._tools: dict[str, ToolDefinition] = {}
         self._restrictions: list[ToolRestriction] = []
+        self._changes = 0
         self._visible: tuple[int, Mapping[str, ToolDefinition]] = (-1, {})
+
+    @property
+    def version(self) -> int:
+        """Rises with every change to this layer or one above it."""
+        return self._changes + self._parent.version if self._parent else self._changes
 
     @property
     def mode(self) -> ToolPresentationMode:
@@ -97,9 +98,9 @@ class Layer:
 
     def visible(self) -> Mapping[str, ToolDefinition]:
         """A snapshot of the registered tools that this layer sees, outermost first."""
-        if self._visible[0] != self.registry.version:
+        if self._visible[0] != self.version:
             tools = {name: found for name in self._names() if (found := self.resolve(name))}
-            self._visible = (self.registry.version, tools)
+            self._visible = (self.version, tools)
         return self._visible[1]
 
     def register(self, definition: ToolDefinition) -> Disposer:
@@ -138,7 +139,11 @@ class Layer:
     def _changed(self, undo: Callable[[], object]) -> Disposer:
         def dispose() -> None:
             undo()
-            self.registry.changed()
+            self._announce()
 
-        self.registry.changed()
+        self._announce()
         return once(dispose)
+
+    def _announce(self) -> None:
+        self._changes += 1
+        self.registry.on_change()
