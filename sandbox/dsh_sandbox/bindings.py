@@ -6,7 +6,7 @@ import functools
 import io
 import sys
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, NoReturn
 
 from .link import LimitExceeded, Link
 from .lossless import NotJsonError, freeze
@@ -49,12 +49,12 @@ class Caller:
         return call
 
     def unstarted(self) -> list[tuple[int, str]]:
-        """The line and tool of each call not begun, on lines where none was. A closed one has no frame."""
-        return [
-            (line, name)
-            for line, name, coroutine in self._unstarted.values()
-            if coroutine.cr_frame is not None and line not in self._awaited_lines
-        ]
+        """The line and tool of each call not begun. A closed one has no frame."""
+        return [(line, name) for line, name, coroutine in self._unstarted.values() if coroutine.cr_frame is not None]
+
+    def forgotten(self) -> tuple[int, str] | None:
+        """The first of those on a line where no call was ever begun."""
+        return next((call for call in self.unstarted() if call[0] not in self._awaited_lines), None)
 
     async def _call(self, key: object, name: str, arguments: dict[str, Any]) -> Any:
         self._awaited_lines.add(self._unstarted.pop(key)[0])
@@ -82,6 +82,7 @@ class Tools:
     """Any name gives a function. The host, which knows what is visible now, answers a wrong one."""
 
     __slots__ = ("__bind",)
+    ToolCallError = ToolCallError
 
     def __init__(self, caller: Caller) -> None:
         self.__bind = functools.cache(caller.bind)
@@ -107,6 +108,9 @@ class Output(io.TextIOBase):
 
     def __init__(self, link: Link) -> None:
         self._link = link
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a program's output has no {name!r}; it takes text, so use print")
 
     def reconfigure(self, **options: object) -> None:
         """Scripts ask for UTF-8 and line buffering, and have both."""

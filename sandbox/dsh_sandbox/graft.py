@@ -62,6 +62,9 @@ def compile_program(tree: ast.Module) -> CodeType:
             unbound = re.fullmatch(r"no binding for nonlocal '(\w+)' found", error.msg)
             if unbound is None or unbound[1] not in names:
                 raise
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Global) and unbound[1] in node.names:
+                    raise _error(node, f"{unbound[1]!r} is both global and nonlocal; write global everywhere") from None
             names.remove(unbound[1])
 
 

@@ -75,7 +75,11 @@ def _relpath(path: Any, start: Any = os.curdir, _real: Any = os.path.relpath) ->
     """A child has no working directory, so the answer must not depend on one."""
     if os.path.isabs(path) != os.path.isabs(start):
         raise ValueError("a program has no working directory; give relpath two absolute or two relative paths")
-    root: Any = "/" if isinstance(os.fspath(path), str) else b"/"
+    climbs = [os.path.normpath(os.fsdecode(each)).split("/").count("..") for each in (path, start)]
+    if climbs[1] > climbs[0]:
+        raise ValueError("a program has no working directory, so relpath cannot start above it")
+    root: Any = "/" + "<working directory>/" * climbs[0]
+    root = root if isinstance(os.fspath(path), str) else root.encode()
     return _real(os.path.join(root, path), os.path.join(root, start))
 
 

@@ -78,9 +78,14 @@ class Link:
         return future
 
     def cancel(self, future: asyncio.Future[Any]) -> None:
-        if future in self._ids:
-            self.send("cancel", self._ids.pop(future))
+        """All that are cancelled by now go together, or the host would start one in the place of another."""
         self._held.pop(future, None)
+        if future in self._ids:
+            future.cancel()
+            for cancelled in [other for other in self._ids if other.cancelled()]:
+                payload = encoded(("cancel", self._ids.pop(cancelled)))
+                self._outbox += LENGTH.pack(len(payload)) + payload
+            self.flush()
 
     def receive_source(self) -> str:
         while not (frames := self._read()):
@@ -111,6 +116,9 @@ class Link:
     def _release(self) -> None:
         while self._held and len(self._pending) < self._settings["max_pending_sub_calls"]:
             future = next(iter(self._held))
+            if future.cancelled():
+                del self._held[future]
+                continue
             payload = b'["call",%d,%b' % (self._last_id + 1, self._held[future][1:])
             if self._pending_bytes + len(payload) > self._settings["max_frame_bytes"]:
                 return

@@ -13,7 +13,7 @@ class ProgramLoop(asyncio.BaseEventLoop):
 
     exchange: ClassVar[Callable[[float | None], None]]
     _ready: Any
-    _thread_id: int | None
+    _run_once: Callable[[], None]
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,17 +33,20 @@ class ProgramLoop(asyncio.BaseEventLoop):
 
     def run_until_complete(self, future: Any) -> Any:
         """Works while a loop is running too, as a script's top level is itself a task."""
-        thread_id, backlog = self._thread_id, len(self._ready)
-        future = asyncio.ensure_future(future, loop=self)
         with _outside_any_loop():
-            self._thread_id = None
-            try:
+            if not self.is_running():
                 return super().run_until_complete(future)
+            backlog = len(self._ready)
+            future = asyncio.ensure_future(future, loop=self)
+            asyncio._set_running_loop(self)
+            try:
+                while not future.done():
+                    self._run_once()
             finally:
-                self._thread_id = thread_id
                 # The iteration that this interrupted has counted its callbacks, and will pop that many.
-                for _ in range(backlog if thread_id is not None else 0):
+                for _ in range(backlog):
                     self.call_soon(int)
+            return future.result()
 
     def close(self) -> None:
         if not self.is_running():

@@ -1,11 +1,14 @@
 """A program's failure in words: a traceback of its own lines, and what to write instead."""
 
+import asyncio
+import gc
 import io
 import linecache
 import re
 import traceback
 from collections.abc import Iterator
-from types import FrameType
+from types import CoroutineType, FrameType
+from typing import Any
 
 from .bindings import ToolCallError, spelled
 from .graft import FILENAME
@@ -14,11 +17,11 @@ from .wire import MAX_FAILURE_CHARS
 
 FORGOTTEN_AWAIT = "A tool call gives its value only when awaited: write `await tools.name(...)`."
 _HINTS = {
-    r"the JSON object must be str": "A tool's value is already parsed: drop json.loads and use it as it is.",
+    r"the JSON object must be str.*not (dict|list)": "A tool's value is already parsed: drop json.loads.",
     r"await tools\b.*\)[\[.].*\n.*\n.*'coroutine'": "Await first, then look inside: `(await tools.name(...))[key]`.",
     r"await (\w+)\(.*\n.*\nNameError: name '\1'": "A tool is called as `await tools.name(...)`.",
     r"'coroutine'|type coroutine|not coroutine": FORGOTTEN_AWAIT,
-    r"'dict' object has no attribute": 'A tool\'s value is plain data: write value["key"], not value.key.',
+    r"'dict' object has no attribute": 'To read an entry of a dict, write value["key"], not value.key.',
     r"Operation not permitted": "A program cannot reach files, the network or processes itself: use tools.",
 }
 
@@ -43,8 +46,8 @@ def describe(error: BaseException) -> str:
     for part in _parts(summary):
         part.stack[:] = [frame for frame in part.stack if frame.filename == FILENAME]
     text = "".join(summary.format()).rstrip()
-    if isinstance(error, ToolCallError) and error.tool_name is not None:
-        return _cut(f"{text}\n(from {spelled(error.tool_name)}{f', code {error.code}' if error.code else ''})")
+    if origins := dict.fromkeys(_origins(error)):
+        return _cut("\n".join([text, *origins]))
     text = _cut(text)
     return next((_cut(f"{text}\n{hint}") for pattern, hint in _HINTS.items() if re.search(pattern, text)), text)
 
@@ -59,8 +62,43 @@ def describe_unawaited(line: int, name: str) -> str:
     source = linecache.getline(FILENAME, line).strip()
     return _cut(
         f'  File "{FILENAME}", line {line}\n    {source}\n'
-        f"This call was never awaited, so the tool did not run: write `await {spelled(name)}(...)`."
+        f"This call was never awaited, so the tool did not run: write `await {spelled(name)}(...)`. "
+        "The rest of the program did run, and its other calls took effect."
     )
+
+
+def describe_loose_ends() -> str:
+    """What the program's own coroutines and tasks left undone. CPython would warn of most of it as it exits."""
+    notes: dict[str, None] = {}
+    kinds = (CoroutineType, asyncio.Task)
+    found: list[Any] = [each for each in gc.get_objects() if type(each) in kinds]
+    tasks = [each for each in found if type(each) is asyncio.Task]
+    # A task that was cancelled is not missed, and the current one is ending the program.
+    current = asyncio._get_running_loop() and asyncio.current_task()
+    excused = {each for task in tasks if task.cancelling() or task is current for each in _await_chain(task)}
+    for each in found:
+        if type(each) is asyncio.Task:
+            if each._log_traceback and each.done():
+                notes[f"a task failed, and nothing asked for its result: {each.exception()!r:.200}"] = None
+        elif each.cr_frame and each.cr_code.co_filename == FILENAME and not each.cr_running and each not in excused:
+            state = f"was still waiting at line {each.cr_frame.f_lineno}" if each.cr_suspended else "never ran"
+            notes[f"{each.__name__}() {state}"] = None
+    return _cut("; ".join(sorted(notes)[:10]))
+
+
+def _await_chain(task: "asyncio.Task[Any]") -> Iterator[object]:
+    coroutine: object = task.get_coro()
+    while isinstance(coroutine, CoroutineType):
+        yield coroutine
+        coroutine = coroutine.cr_await
+
+
+def _origins(error: BaseException) -> Iterator[str]:
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from _origins(member)
+    elif isinstance(error, ToolCallError) and error.tool_name is not None:
+        yield f"(from {spelled(error.tool_name)}{f', code {error.code}' if error.code else ''})"
 
 
 def _parts(summary: traceback.TracebackException) -> Iterator[traceback.TracebackException]:

@@ -54,6 +54,7 @@ class Run:
         """Give the last frame's payload to ``on_end``, or raise what the program raises."""
         source = source.removeprefix("\ufeff")
         report.remember_source(source)
+        self._is_concurrent = "async" in source
         tree = graft.parse(source)
         if self._library is not None:
             policy.check(tree, self._library)
@@ -85,13 +86,17 @@ class Run:
             return encoded(("fail", "invalid-output", f"{error.describe('result')}. {advice}"))
         if len(body) - 1 > self._max_output_bytes:
             return encoded(("fail", "output-limit", f"The result has {len(body) - 1:,} bytes."))
-        unstarted = self._caller.unstarted()
+        forgotten = self._caller.forgotten()
         # Where tasks are left, one of them may have been about to await the call.
-        if unstarted and not asyncio.all_tasks(self._loop) - {asyncio.current_task(self._loop)}:
-            return encoded(("fail", "exception", report.describe_unawaited(*unstarted[0])))
-        return b'["done",%d%b]' % (len(unstarted) + self._link.unsent, body)
+        if forgotten and not asyncio.all_tasks(self._loop) - {asyncio.current_task(self._loop)}:
+            return encoded(("fail", "exception", report.describe_unawaited(*forgotten)))
+        if self._is_concurrent and (loose_ends := report.describe_loose_ends()):
+            self._link.send("unfinished", loose_ends)
+        return b'["done",%d%b]' % (len(self._caller.unstarted()) + self._link.unsent, body)
 
     def _import_star(self, name: str) -> None:
+        if name == "tools":
+            raise ImportError("tools cannot be listed; call them as `await tools.name(...)`")
         module = self._builtins["__import__"](name, None, None, ("*",), 0)
         names = getattr(module, "__all__", None) or [name for name in vars(module) if not name.startswith("_")]
         self._names.update({name: getattr(module, name) for name in names})

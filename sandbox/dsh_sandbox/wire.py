@@ -3,7 +3,7 @@
 A frame is a length and a payload. The child's payloads are JSON arrays, which the host can parse safely:
 
     ["ready", layers]     ["unavailable", why]   ["print", text]   ["call", id, name, arguments]
-    ["cancel", id]        ["done", unsent] or ["done", unsent, result]      ["fail", kind, text]
+    ["cancel", id]        ["unfinished", text]   ["done", unsent] or ["done", unsent, result]   ["fail", kind, text]
 
 The host sends the program's source, then ``(id, True, value)`` or ``(id, False, (code, message))`` for each
 call. These are in MessagePack, which is quickest, or else marshalled, which loses nothing.

@@ -204,7 +204,7 @@ async def test_the_client_hears_once_of_a_change_and_a_large_catalogue_becomes_a
         scope.register(named("first"))
         await wait_all_tasks_blocked()
         (run_code,) = (await client.list_tools()).tools
-        assert "async def first(self) -> str" in run_code.description
+        assert "async def first(self, **more: Any) -> str" in run_code.description
         heard.clear()
         scope.agent("bystander").register(named("unseen"))
         await wait_all_tasks_blocked()

@@ -48,6 +48,7 @@ BROKEN = {
     "prints past the cap": frame("print", "x" * 600) * 3,
     "empty print": frame("print", ""),
     "the host's own failure kind": frame("fail", "sandbox-unavailable", ""),
+    "repeated remark": frame("unfinished", "x") * 2,
     "negative count": frame("done", -1),
 }
 
@@ -86,7 +87,7 @@ def mutated_bytes(rng):
 
 
 def odd_frames(rng):
-    verbs = ["ready", "unavailable", "print", "call", "cancel", "done", "fail"]
+    verbs = ["ready", "unavailable", "print", "call", "cancel", "unfinished", "done", "fail"]
     parts = [None, True, -1, 0, 1, 2, 2**70, 1.0, float("nan"), "", "memory", "\ud800", [], [{}], {}, {"": [[]]}]
     frames = [frame(rng.choice(verbs), *rng.choices(parts, k=rng.randint(0, 4))) for _ in range(rng.randint(1, 2))]
     return READY + b"".join(frames)

@@ -79,6 +79,9 @@ async def test_mbpp_programs_pass_their_own_assertions(bench):
         ("import os; os.environ", "use tools"),
         ("import sys; sys.stdin.read()", "use tools"),
         ("import io; io.open('x')", "use tools"),
+        ("import sys; sys.stdout.buffer", "use print"),
+        ("import os; os.path.relpath('a', '..')", "no working directory"),
+        ("from tools import *", "await tools.name"),
         ("open('x')", "with tools"),
         ("input()", "put the data in the program"),
         ("eval('1')", "literal_eval"),
@@ -206,3 +209,26 @@ async def test_a_preload_that_does_not_import_is_named():
         result = await bench.run("return 1")
     assert kind_of(result) == "sandbox-unavailable"
     assert "no_such_module" in result.text
+
+
+@shared
+async def test_a_name_that_is_both_global_and_nonlocal_is_refused(bench):
+    result = await bench.run("n = 0\ndef f():\n    nonlocal n\ndef g():\n    global n")
+    assert "line 5" in result.text
+    assert "write global everywhere" in result.text
+
+
+@shared
+async def test_tasks_that_each_run_the_loop_all_finish(bench):
+    code = """
+        async def one(n):
+            return asyncio.get_event_loop().run_until_complete(tools.echo(value=n))
+        return await asyncio.gather(one(1), one(2), one(3))
+    """
+    assert await bench.value(code) == [1, 2, 3]
+
+
+@shared
+async def test_relpath_keeps_the_steps_above_the_working_directory(bench):
+    source = "from os.path import relpath as r\nprint(r('../a'), r('../x/y', 'docs'), r(b'../../a', b'../b'))"
+    assert await printed(bench, source) == ["../a ../../x/y b'../../a'"]

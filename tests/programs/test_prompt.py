@@ -81,6 +81,8 @@ async def test_arguments_and_result_are_typed_with_recursion_and_unions(load):
         ({"type": "object", "additionalProperties": {"type": "boolean"}}, dict[str, bool]),
         ({"enum": ["a", 1, None]}, Literal["a", 1] | None),
         ({"allOf": [{"$ref": "#/$defs/Id"}], "$defs": {"Id": {"type": "string"}}}, str),
+        ({"type": "array", "prefixItems": [{"type": "string"}], "items": {"type": "integer"}}, list[str | int]),
+        ({"type": "array", "items": {"type": "string"}, "allOf": [{"minItems": 1}]}, list[str]),
         ({"not": {"type": "null"}}, Any),
     ],
     ids=str,
@@ -88,6 +90,35 @@ async def test_arguments_and_result_are_typed_with_recursion_and_unions(load):
 async def test_a_schema_becomes_its_python_type(load, schema, expected):
     stubs = load(await prompt_of(raw_tool("f", output=schema)))
     assert typing.get_type_hints(stubs.Tools.f)["return"] == expected
+
+
+A = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+B = {"type": "object", "properties": {"b": {"type": "integer"}}, "required": ["b"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "signature"),
+    [
+        ({**A, "allOf": [B]}, "*, a: str, b: int"),
+        ({**A, "$ref": "#/$defs/B", "$defs": {"B": B}}, "*, a: str, b: int"),
+        ({**A, "oneOf": [B, {}]}, "*, a: str, b: int = ..."),
+        ({"type": "object", "required": ["q"]}, "*, q: Any"),
+        ({"type": "object"}, "**more: Any"),
+    ],
+)
+async def test_every_argument_is_declared_however_the_schema_is_composed(schema, signature):
+    assert f"async def f(self, {signature}) ->" in await prompt_of(raw_tool("f", schema))
+
+
+async def test_notes_on_branches_items_and_definitions_are_kept_and_a_shared_type_is_declared_once():
+    properties = {
+        "day": {"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]},
+        "ids": {"type": "array", "items": {"type": "string", "description": "Such as U123"}},
+        "colour": {"$ref": "#/$defs/Colour"},
+    }
+    schema = {"type": "object", "properties": properties, "$defs": {"Colour": {"enum": [1], "description": "A paint."}}}
+    prompt = await prompt_of(raw_tool("f", schema), raw_tool("g", schema))
+    assert [prompt.count(note) for note in ('format "date"', "Such as U123", "A paint.")] == [2, 2, 1]
 
 
 async def test_the_same_tools_give_the_same_bytes_in_any_order():

@@ -454,3 +454,60 @@ async def test_waiting_for_approval_costs_no_wall_budget_but_waiting_for_tools_d
         assert await bench.value("await tools.slow(); await asyncio.gather(tools.echo(), tools.echo()); return 1") == 1
         assert await bench.value("return await tools.composite()") == "v"
         assert kind_of(await bench.run("await tools.slow(); await tools.echo(); await tools.slow()")) == "timeout"
+
+
+@shared
+async def test_calls_cancelled_together_never_start_in_each_others_place(bench):
+    @bench.tool()
+    async def build() -> None:
+        await trio.sleep_forever()
+
+    @bench.tool()
+    async def deploy() -> None:
+        bench.trace.append("deployed")
+
+    code = """
+        import time
+        async def building():
+            try: await tools.build()
+            finally: print("stopped"); time.sleep(0.05)
+        try: await asyncio.wait_for(asyncio.gather(building(), tools.deploy()), 0.05)
+        except TimeoutError: return "timed out"
+    """
+    assert (await bench.value(code), bench.trace) == ("timed out", [])
+
+
+SAVE = "async def save(n):\n    await asyncio.sleep(n)\n    await tools.echo()\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "remark"),
+    [
+        ("asyncio.gather(save(0), save(0))", "save() never ran"),
+        ("kept = [save(0)]", "save() never ran"),
+        ("task = asyncio.create_task(save(99)); await asyncio.sleep(0)", "save() was still waiting at line 2"),
+        ("tasks = [asyncio.create_task(tools.fail())]; await asyncio.wait(tasks)", "ToolCallError('no luck')"),
+        ("calls = [tools.echo() for _ in range(3)]; await calls[0]", "2 queued were dropped"),
+        ("await asyncio.gather(save(0), tools.fail(), return_exceptions=True)", None),
+        ("task = asyncio.create_task(save(99)); await asyncio.sleep(0); task.cancel()", None),
+        ("async def f(): await save(99)\nt = asyncio.create_task(f()); await asyncio.sleep(0); t.cancel()", None),
+        ("asyncio.run(save(0))", None),
+    ],
+)
+@shared
+async def test_work_that_a_program_left_undone_is_named_in_its_text(bench, line, remark):
+    result = await bench.run(f"{SAVE}{line}\nreturn 'saved'")
+    assert result.value == {"logs": [], "result": "saved"}
+    assert remark in result.text if remark else result.text == "saved"
+
+
+@shared
+async def test_a_failed_call_in_a_task_group_is_named(bench):
+    result = await bench.run("async with asyncio.TaskGroup() as group:\n    group.create_task(tools.fail())")
+    assert "(from tools.fail, code NO_LUCK)" in result.text
+
+
+@shared
+async def test_the_error_class_can_be_imported_from_tools(bench):
+    code = "from tools import ToolCallError, fail\ntry: await fail()\nexcept ToolCallError as error: return error.code"
+    assert await bench.value(code) == "NO_LUCK"

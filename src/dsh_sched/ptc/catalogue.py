@@ -70,8 +70,8 @@ class Catalogue:
         best = sorted(scores, key=lambda name: (-scores[name], name))[:_MAX_MATCHES]
         while len(text := declarations(self.tools[name] for name in best)) > self._budget and len(best) > 1:
             best.pop()
-        more = f" of {len(scores)}; add words to narrow the search" if len(scores) > len(best) else ""
-        return f"{comment(f'The best {len(best)} matches{more}.')}\n{text}\n"
+        more = "; add words to narrow the search" if len(scores) > len(best) else ""
+        return f"{comment(f'Matches shown: {len(best)} of {len(scores)}{more}.')}\n{text}\n"
 
     @functools.cached_property
     def _complete(self) -> str | None:

@@ -37,6 +37,10 @@ class Cancelled(NamedTuple):
     number: int
 
 
+class Unfinished(NamedTuple):
+    text: str
+
+
 class Done(NamedTuple):
     unsent: int
     result: Any
@@ -47,7 +51,7 @@ class Failed(NamedTuple):
     detail: str
 
 
-Frame: TypeAlias = Ready | Printed | Called | Cancelled | Done | Failed
+Frame: TypeAlias = Ready | Printed | Called | Cancelled | Unfinished | Done | Failed
 
 
 class FrameParser:
@@ -58,6 +62,7 @@ class FrameParser:
         self.is_ready = False
         self.has_spoken = False  # Whether there has been a frame from the program itself.
         self.print_budget = config.max_output_bytes
+        self._told_of_unfinished = False
         self._last_number = 0
         self._pending: dict[int, int] = {}
         self._pending_bytes = 0
@@ -110,6 +115,9 @@ class FrameParser:
                     raise ProtocolError("a cancellation has a forged or repeated id")
                 self._cancelled.add(number)
                 return Cancelled(number)
+            case ["unfinished", str(text)] if not self._told_of_unfinished:
+                self._told_of_unfinished = True
+                return Unfinished(text[:MAX_FAILURE_CHARS])
             case ["done", unsent, *result] if type(unsent) is int and 0 <= unsent < 2**32 and len(result) <= 1:
                 if size - len(f'["done",{unsent},]') > self._config.max_output_bytes:
                     return Failed("output-limit", "")

@@ -12,7 +12,7 @@ from ..pipeline.execution import ToolRunContext
 from ..scheduler.driver import Rules
 from ..scheduler.lifetime import Drivers
 from .connection import Connection
-from .frames import Called, Cancelled, Done, Failed, Frame, FrameParser, Printed, ProtocolError, Ready
+from .frames import Called, Cancelled, Done, Failed, Frame, FrameParser, Printed, ProtocolError, Ready, Unfinished
 from .pool import START_SECONDS, Sandbox
 from .sub_calls import SubCalls
 from .template import Child
@@ -60,6 +60,7 @@ class Program:
         self._printed: list[str] = []
         self.aborted_calls = 0
         self.dropped_calls = 0
+        self.unfinished = ""
 
     @property
     def logs(self) -> list[str]:
@@ -132,12 +133,14 @@ class Program:
             return Failed("sandbox-unavailable", f"No process was ready within {START_SECONDS:g} s.")
         return Failed("wall", "")
 
-    def _note(self, frame: Ready | Printed | Cancelled, sub_calls: SubCalls | None) -> None:
+    def _note(self, frame: Ready | Printed | Cancelled | Unfinished, sub_calls: SubCalls | None) -> None:
         if isinstance(frame, Printed):
             self._printed.append(frame.text)
         elif isinstance(frame, Ready):
             self._sandbox.layers = frame.layers
             self._clock.start()
+        elif isinstance(frame, Unfinished):
+            self.unfinished = frame.text
         elif sub_calls:
             sub_calls.cancel(frame.number)
 

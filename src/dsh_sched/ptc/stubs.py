@@ -19,7 +19,7 @@ _TAKEN = {*dir(builtins), "Any", "Literal", "NotRequired", "TypeAlias", "TypedDi
 _SIMPLE = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "null": "None"}
 _CONSTRAINTS = (
     "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minLength", "maxLength",
-    "pattern", "format", "minItems", "maxItems", "uniqueItems",
+    "pattern", "format", "contentEncoding", "minItems", "maxItems", "uniqueItems",
 )  # fmt: skip
 _MAX_DEPTH = 24
 
@@ -51,8 +51,8 @@ def _is_name(name: str) -> bool:
 
 
 def _docstring(text: str, indent: str) -> str:
-    escaped = re.sub(r'"(?="|\Z)', r'\\"', text.strip().replace("\\", "\\\\"))
-    body = "\n".join(f"{indent}{_printable(line)}".rstrip() for line in escaped.splitlines()).lstrip()
+    body = "\n".join(f"{indent}{_printable(line)}".rstrip() for line in text.strip().splitlines()).lstrip()
+    body = re.sub(r'"(?="|\Z)', r'\\"', body.replace("\\", "\\\\"))
     return f'{indent}"""{body}"""' if body else f"{indent}..."
 
 
@@ -61,17 +61,17 @@ def _method(tool: ToolDefinition, types: _Declared, taken: set[str]) -> str:
     arguments, output = _Types(tool.parameters, types, taken), _Types(tool.output.schema, types, taken)
     result = output.of(tool.output.schema, f"{stem}Result")
     schema = tool.parameters
-    properties = schema.get("properties", {})
-    composed = any(key in schema for key in ("$ref", "allOf", "anyOf", "oneOf"))
+    properties = arguments.fields(schema)
     notes = []
-    if all(_is_name(name) and name != "self" for name in properties) and (properties or not composed):
+    if all(_is_name(name) and name != "self" for name in properties) and not _is_union(schema):
         listed = ["*"] if properties else []
-        for name, node in _required_first(schema):
-            default = "" if name in _required(schema) else f" = {_default(node)}"
+        for name, (node, required) in sorted(properties.items(), key=lambda item: not item[1][1]):
+            default = "" if required else f" = {_default(node)}"
             listed.append(f"{name}: {arguments.of(node, stem + _class_name(name))}{default}")
             if note := _note(node, with_default=False):
                 notes.append(f"{name}: {note}")
-        if isinstance(others := schema.get("additionalProperties"), dict) or others is True:
+        others = schema.get("additionalProperties", not properties and "properties" not in schema)
+        if others is not False or schema.get("patternProperties"):
             rest = "more"
             while rest in properties:
                 rest += "_"
@@ -95,8 +95,12 @@ def _required(schema: Mapping[str, Any]) -> list[str]:
     return required if isinstance(required, list) else []
 
 
-def _required_first(schema: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    return sorted(schema.get("properties", {}).items(), key=lambda item: item[0] not in _required(schema))
+def _branches(node: Mapping[str, Any]) -> list[Any]:
+    return [*node.get("anyOf", ()), *node.get("oneOf", ())]
+
+
+def _is_union(node: Mapping[str, Any]) -> bool:
+    return "properties" not in node and bool(_branches(node))
 
 
 def _default(node: Any) -> str:
@@ -105,11 +109,15 @@ def _default(node: Any) -> str:
 
 
 def _note(node: Any, with_default: bool = True) -> str:
+    """What a type cannot say of a node, its branches and its items."""
     if not isinstance(node, dict):
         return ""
     keywords = (*_CONSTRAINTS, "default") if with_default else _CONSTRAINTS
     limits = ", ".join(f"{keyword} {to_text(node[keyword])}" for keyword in keywords if keyword in node)
-    return f"{node.get('description', '')} {limits and f'({limits})'}".strip()
+    notes = [node.get("description", ""), limits and f"({limits})", *map(_note, _branches(node))]
+    if each := _note(node.get("items")):
+        notes.append(f"Each item: {each}")
+    return " ".join(dict.fromkeys(filter(None, notes)))
 
 
 def _class_name(text: str) -> str:
@@ -147,51 +155,63 @@ class _Types:
         if options and not any(isinstance(option, (dict, list)) for option in options):
             literals = ", ".join(repr(option) for option in options if option is not None)
             return [*([f"Literal[{literals}]"] if literals else []), *(["None"] if None in options else [])]
-        if isinstance(node.get("$ref"), str):
+        if isinstance(node.get("$ref"), str) and "properties" not in node:
             return [self._reference(node["$ref"], hint, depth)]
         kinds = node.get("type") or ("object" if "properties" in node else "array" if "items" in node else [])
         kinds = [kinds] if isinstance(kinds, str) else kinds
-        branches = node.get("anyOf") or node.get("oneOf")
-        if branches and "properties" not in node:
-            members = [m for branch in branches for m in self._members(branch, hint, depth + 1)]
+        if _is_union(node):
+            members = [m for branch in _branches(node) for m in self._members(branch, hint, depth + 1)]
             if "Any" not in members or not kinds:
                 return ["Any"] if "Any" in members else list(dict.fromkeys(members))
-        if (parts := node.get("allOf")) and len(parts) == 1 and "properties" not in node:
+        if (parts := node.get("allOf")) and len(parts) == 1 and kinds in ([], ["object"]) and "properties" not in node:
             return self._members(parts[0], hint, depth + 1)
-        if parts and self._fields(node):
+        if parts and self.fields(node):
             kinds = ["object"]
         return [self._of_kind(node, kind, hint, depth) for kind in kinds] or ["Any"]
 
     def _of_kind(self, node: dict[str, Any], kind: Any, hint: str, depth: int) -> str:
         if kind == "object":
-            if self._fields(node):
+            if self.fields(node):
                 return self._record(node, hint, depth)
             return f"dict[str, {self.of(node.get('additionalProperties'), f'{hint}Value', depth + 1)}]"
         if kind != "array":
             return _SIMPLE.get(kind, "Any") if isinstance(kind, str) else "Any"
         items = node.get("prefixItems") or node.get("items")
+        if isinstance(items, list) and isinstance(rest := node.get("items"), dict):
+            items = {"anyOf": [*items, rest]}
         if isinstance(items, list) and items:
             return f"tuple[{', '.join(self.of(item, f'{hint}Item', depth + 1) for item in items)}]"
         return f"list[{self.of(items, f'{hint}Item', depth + 1)}]"
 
-    def _fields(self, node: Any) -> dict[str, tuple[Any, bool]]:
-        """Each property's schema and whether it is required, with those of ``allOf`` merged in."""
-        fields: dict[str, tuple[Any, bool]] = {}
-        pending, seen, required = [node], set(), set()
+    def fields(self, node: Any) -> dict[str, tuple[Any, bool]]:
+        """Each property's schema and whether it is required. Those of a branch beside properties are optional."""
+        always: dict[str, Any] = {}
+        sometimes: dict[str, list[Any]] = {}
+        required: dict[str, None] = {}
+        pending, seen = [(node, False)], set()
         while pending:
-            part = pending.pop(0)
-            if isinstance(part, dict) and id(part) not in seen:
-                seen.add(id(part))
-                required.update(_required(part))
-                fields |= {name: (child, False) for name, child in part.get("properties", {}).items()}
-                pending += [*part.get("allOf", ()), self._target(part.get("$ref", ""))]
-        return {name: (child, name in required) for name, (child, _) in fields.items()}
+            part, in_branch = pending.pop(0)
+            if not isinstance(part, dict) or id(part) in seen:
+                continue
+            seen.add(id(part))
+            for name, child in part.get("properties", {}).items():
+                if in_branch:
+                    sometimes.setdefault(name, []).append(child)
+                else:
+                    always.setdefault(name, child)
+            required |= dict.fromkeys(() if in_branch else _required(part))
+            pending += [(other, in_branch) for other in (*part.get("allOf", ()), self._target(part.get("$ref")))]
+            pending += [(branch, True) for branch in (() if _is_union(node) else _branches(part))]
+        return {
+            name: (always.get(name, {"anyOf": sometimes.get(name, [])}), name in required)
+            for name in (*always, *sometimes, *required)
+        }
 
-    def _record(self, node: dict[str, Any], hint: str, depth: int) -> str:
+    def _record(self, node: dict[str, Any], hint: str, depth: int, note: str = "") -> str:
         if id(node) in self._names:
             return self._names[id(node)]
         name = self._names[id(node)] = _fresh(hint[:100], self._taken)
-        fields = self._fields(node)
+        fields = self.fields(node)
         as_class = all(map(_is_name, fields))
         lines = []
         for field, (child, required) in fields.items():
@@ -202,7 +222,7 @@ class _Types:
         body = "\n".join(lines)
         text = f"class {name}(TypedDict):\n{body}" if as_class else f"{name} = TypedDict({name!r}, {{\n{body}\n}})"
         shape = re.sub(rf"(?<!')\b{name}\b", "<itself>", body)
-        self._names[id(node)] = self._types.setdefault((hint, shape), (name, text))[0]
+        self._names[id(node)] = self._types.setdefault((hint, note + shape), (name, comment(note) + text))[0]
         return self._names[id(node)]
 
     def _reference(self, reference: str, hint: str, depth: int) -> str:
@@ -212,12 +232,14 @@ class _Types:
         if known := self._aliases.get(id(target)):
             return known
         wanted = hint if reference == "#" else _class_name(re.split(r"[/.]", reference)[-1])
-        if target.get("type", "object") == "object" and "$ref" not in target and self._fields(target):
-            return self._record(target, wanted, depth + 1)
+        if target.get("type", "object") == "object" and "$ref" not in target and self.fields(target):
+            return self._record(target, wanted, depth + 1, _note(target))
         name = self._aliases[id(target)] = _fresh(wanted, self._taken)
         annotation = self.of(target, name, depth + 1)
-        self._types[name, annotation] = name, f"{name}: TypeAlias = {annotation!r}"
-        return name
+        note = comment(_note(target))
+        declared = name, f"{note}{name}: TypeAlias = {annotation!r}"
+        self._aliases[id(target)] = self._types.setdefault((wanted, note + annotation), declared)[0]
+        return self._aliases[id(target)]
 
     def _target(self, reference: Any) -> Any:
         if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):

@@ -111,12 +111,15 @@ def _render(arguments: Arguments, value: Any) -> str:
 
 
 def _remark(program: Program) -> str:
-    if not (program.aborted_calls or program.dropped_calls):
-        return ""
-    return (
-        f"[The program ended before its tool calls did: {program.aborted_calls} running were aborted, "
-        f"and {program.dropped_calls} queued were dropped. Await every call that must finish.]"
-    )
+    remarks = []
+    if program.aborted_calls or program.dropped_calls:
+        remarks.append(
+            f"[The program ended before its tool calls did: {program.aborted_calls} running were aborted, "
+            f"and {program.dropped_calls} queued were dropped. Await every call that must finish.]"
+        )
+    if program.unfinished:
+        remarks.append(f"[The program ended with work never awaited: {program.unfinished}.]")
+    return "\n".join(remarks)
 
 
 def _failure(config: SandboxConfig, ending: Failed, logs: list[str], remark: str) -> CodeRunFailedError:
