@@ -8,9 +8,10 @@ import sys
 import threading
 
 import pytest
+import trio
 
 from aio.aio_support import call, codes, echo
-from dsh_sched import tool
+from dsh_sched import aio, open_runtime, tool
 from dsh_sched.aio import open_blocking_runtime
 
 who = contextvars.ContextVar("who")
@@ -131,3 +132,14 @@ def test_ctrl_c_drains_and_commits_before_it_is_raised(form):
         assert process.stdout.readline() == "started\n"
         process.send_signal(signal.SIGINT)
         assert process.stdout.read().split() == ["cleaned", "ABORTED", "ABORTED_BEFORE_DISPATCH", "interrupted"]
+
+
+def test_the_other_loops_open_runtime_names_the_right_import():
+    async def enter(opener):
+        async with opener():
+            pass
+
+    with pytest.raises(RuntimeError, match=r"from dsh_sched\.aio import open_runtime"):
+        asyncio.run(enter(open_runtime))
+    with pytest.raises(RuntimeError, match="from dsh_sched import open_runtime"):
+        trio.run(enter, aio.open_runtime)

@@ -233,3 +233,17 @@ def test_the_demo_reads_every_module_and_logs_every_sub_call(examples, tmp_path)
     assert "exclusive" in [event["data"]["mode"] for event in events if event["type"] == "tool/call"][1:4]
     produced, sent = (int(figure.replace(",", "")) for figure in re.findall(r"([\d,]+) bytes", shown))
     assert produced > sum(module.stat().st_size for module in modules) / 2 > 100 * sent
+
+
+def test_a_failure_that_a_flag_or_an_import_would_mend_says_so_once(dsh, write):
+    tools = """
+        from dsh_sched import tool
+
+        @tool
+        async def nap() -> None:
+            import asyncio
+            await asyncio.sleep(0.01)
+    """
+    calls = [{"name": name} for name in ("write_file", "write_file", "shell", "nap")]
+    errors = dsh("run", write("calls.json", calls), "--tools", write("naps.py", tools)).stderr
+    assert [errors.count(advice) for advice in ("flag --write", "flag --shell", "put `import asyncio`")] == [1, 1, 1]

@@ -29,7 +29,7 @@ def test_every_sandbox_field_can_be_set(write):
 
 
 def test_the_manual_names_every_key(examples):
-    manual = (examples.parent / "docs" / "cli.md").read_text(encoding="utf-8")
+    manual = "".join((examples.parent / "docs" / page).read_text("utf-8") for page in ("cli.md", "sandbox.md"))
     keys = [key for keys in KEYS.values() for key in keys]
     assert [key for key in keys if f"`{key}`" not in manual and f"`[{key}" not in manual] == []
 
@@ -173,3 +173,9 @@ async def test_a_bad_tools_file_is_refused(write, source, message):
     with pytest.raises(InputError, match=message):
         async with session("--tools", write("t.py", source)):
             pass
+
+
+def test_a_servers_folder_is_relative_to_the_file_that_names_it(write, tmp_path):
+    toml = write("sub/dsh.toml", '[mcp.git]\ncommand = "git-server"\ncwd = "repo"')
+    servers = write("sub/servers.json", {"mcpServers": {"git": {"command": "git-server", "cwd": "repo"}}})
+    assert read_config(toml).servers["git"].cwd == read_mcp_config(servers)["git"].cwd == str(tmp_path / "sub/repo")

@@ -172,3 +172,9 @@ def test_trace_refuses_an_output_of_another_kind_or_the_log_itself(tmp_path, cap
     assert main(["log", "trace", str(log), "-o", str(tmp_path / output)]) == 2
     assert message in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [log] and log.read_bytes() == before
+
+
+def test_a_timeline_is_as_private_as_its_log(tmp_path):
+    run(log := tmp_path / "log.jsonl", [call("a")])
+    assert main(["log", "trace", str(log), "-o", str(page := tmp_path / "out.html")]) == 0
+    assert page.stat().st_mode == log.stat().st_mode

@@ -203,7 +203,9 @@ def test_standard_output_carries_only_protocol_and_requests_keep_their_order(tmp
     assert (output, errors.count("noise"), client.process.returncode) == ("", 5, 0)
 
 
-@pytest.mark.parametrize(("stop", "code"), [("end of input", 0), (signal.SIGTERM, 143), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("stop", "code"), [("end of input", 0), (signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGHUP, 129)]
+)
 def test_a_stop_drains_the_running_call_and_logs_an_answer_for_each(tmp_path, stop, code):
     with raw_server(tmp_path) as client:
         client.call("slow")

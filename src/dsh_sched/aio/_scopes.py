@@ -53,6 +53,8 @@ async def open_runtime(*, log: object = None, **options: Any) -> AsyncIterator[S
 
     On exit, also by cancellation, all calls are drained and the runtime's thread has ended.
     """
+    if trio.lowlevel.in_trio_task():
+        raise RuntimeError("this open_runtime needs asyncio; under Trio, write `from dsh_sched import open_runtime`")
     bridge = Bridge()
     callbacks = Callbacks(bridge)
     manager = open_trio_runtime(log=callbacks.log(log), **options)

@@ -130,11 +130,16 @@ def _advice(table: str, key: str) -> str:
 
 def _servers(source: Source, entries: Any) -> dict[str, ServerConfig]:
     try:
-        return parse_servers(entries)
+        servers = parse_servers(entries)
     except ValueError as error:
         server = re.match(r"MCP server '(.+?)':", str(error))
         found = server and re.search(rf'"{re.escape(server[1])}"\s*:|\bmcp\."?{re.escape(server[1])}\b', source.text)
         raise source.error(str(error), found.start() if found else None) from None
+    folder = os.path.dirname(os.path.abspath(source.name))
+    return {
+        name: attrs.evolve(server, cwd=os.path.join(folder, os.path.expanduser(server.cwd))) if server.cwd else server
+        for name, server in servers.items()
+    }
 
 
 def _error(source: Source, table: str, key: str, problem: str) -> InputError:

@@ -81,6 +81,8 @@ def _trace(args: argparse.Namespace) -> int:
     if output.exists() and output.samefile(args.file):
         raise InputError(f"-o {args.output}: that is the log itself; name another file")
     calls = list(replay(args.file))
-    output.write_text(timeline_page(calls, Path(args.file).name) if suffix == ".html" else chrome_trace(calls), "utf-8")
+    text = timeline_page(calls, Path(args.file).name) if suffix == ".html" else chrome_trace(calls)
+    output.touch(0o600)  # As private as the log that it quotes.
+    output.write_text(text, "utf-8")
     print(f"Wrote {escape(args.output)}")
     return 0

@@ -61,6 +61,8 @@ class Source:
             before, rest = self.text[: error.pos].rstrip(), self.text[error.pos :]
             if rest.startswith(("//", "/*", "#")):
                 raise self.error("JSON has no comments; remove this one", error.pos) from None
+            if trailing := re.match(r",\s*(?=[]}])", rest):  # Python 3.13 points at the comma, others past it.
+                before, rest = self.text[: error.pos + 1], rest[trailing.end() :]
             if before.endswith(",") and rest.startswith(("]", "}")):
                 raise self.error(f"JSON allows no comma before {rest[0]}; remove it", len(before) - 1) from None
             raise self.syntax_error("JSON", error.msg.removesuffix(" at"), error.pos) from None

@@ -13,10 +13,8 @@ from dsh_sched import AbortSignal, ToolExecution, ToolExecutionResult
 from .approval import TerminalApprover
 from .errors import InputError, complain
 from .inputs import Work, read_work
-from .session import add_session_flags, open_session
+from .session import STOP_SIGNALS, add_session_flags, open_session
 from .streams import reserved_stdout
-
-_STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def add_parser(subparsers: Any) -> None:
@@ -66,7 +64,7 @@ async def _run(args: argparse.Namespace, work: Work, output: TextIO) -> int:
         scope.on("tools/result", keep)
         display.watch(scope, len(calls))
         try:
-            with trio.open_signal_receiver(*_STOP_SIGNALS) as signals:
+            with trio.open_signal_receiver(*STOP_SIGNALS) as signals:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(abort_on, signals)
                     nursery.start_soon(display.animate)

@@ -12,7 +12,7 @@ import trio
 from dsh_sched.mcp import serve
 
 from .errors import InputError, complain
-from .session import add_session_flags, open_session
+from .session import STOP_SIGNALS, add_session_flags, open_session
 from .streams import reserved_stdout
 
 
@@ -47,7 +47,7 @@ async def _serve(args: argparse.Namespace, stdin: int, stdout: int) -> int:
         with contextlib.suppress(trio.RunFinishedError):
             token.run_sync_soon(lifetime.cancel)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, stop)
     with lifetime:
         async with open_session(args, mode="ptc", approver=None) as scope:

@@ -3,17 +3,22 @@
 import argparse
 import contextlib
 import difflib
+import functools
 import logging
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+import signal
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 
-from dsh_sched import Agent, Approver, Scope, ToolPresentationMode, open_runtime
+from dsh_sched import Agent, Approver, Scope, ToolExecution, ToolExecutionResult, ToolPresentationMode, open_runtime
 from dsh_sched.log import FileLog
 from dsh_sched.mcp import ServerConfig, mount
 
 from .config import POLICIES, Config, blaming, read_config, read_mcp_config
 from .errors import InputError, complain
 from .user_tools import open_tools
+
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_FLAG_OF_TOOL = {"write_file": "--write", "edit_file": "--write", "shell": "--shell"}
 
 
 def add_session_flags(parser: argparse.ArgumentParser) -> None:
@@ -82,6 +87,7 @@ async def open_session(
         except (ModuleNotFoundError, ValueError) as error:
             raise InputError(str(error)) from None
         _warn_of_typos(config, scope)
+        scope.on("tools/result", _advise_once())
         yield scope
 
 
@@ -102,6 +108,21 @@ def _warn_of_typos(config: Config, scope: Scope) -> None:
                 names = [schema.name for schema in scope.schemas()]
                 for close in difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.85):
                     complain(f"{config.source.name}: {kind} names {name!r}, which is no tool; did you mean {close!r}?")
+
+
+def _advise_once() -> Callable[[ToolExecution, ToolExecutionResult], None]:
+    """A listener for the failures that the command's user can mend, and the model cannot."""
+    complain_once = functools.cache(complain)
+
+    def advise(execution: ToolExecution, result: ToolExecutionResult) -> None:
+        if result.error is None:
+            return
+        if execution.name in _FLAG_OF_TOOL and execution.scope.get(execution.name) is None:
+            complain_once(f"{execution.name} needs the flag {_FLAG_OF_TOOL[execution.name]}")
+        elif result.error.message == "no running event loop":
+            complain_once(f"tool {execution.name!r} needs asyncio; put `import asyncio` at the top of its --tools file")
+
+    return advise
 
 
 class _Complaints(logging.Handler):

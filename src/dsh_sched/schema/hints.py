@@ -263,7 +263,8 @@ def _convert(annotation: Any, value: Any) -> Any:
     try:
         return msgspec.convert(thaw(value), annotation, str_keys=True, dec_hook=_decode_stand_in)
     except msgspec.ValidationError as error:
-        raise ValueError(str(error)) from error
+        example = "; write a date as 2024-01-31, a time as 09:00:00, and both as 2024-01-31T09:00:00Z"
+        raise ValueError(f"{error}{example if 'RFC3339' in str(error) else ''}") from error
 
 
 def _decode_stand_in(cls: Any, value: Any) -> Any:
