@@ -78,7 +78,7 @@ def _live(descriptor: int, inheritance: Inheritance, spare: bool) -> None:
         end(encoded(("unavailable", str(error))))
     link.send("ready", layers)
     try:
-        run.execute(link.receive_source(), end)
+        run.execute(link.receive_source(run.warm_up), end)
     except BaseException as error:
         reserve.close()
         if isinstance(error, SystemExit) and error.code in (None, 0):  # Raised in a task.

@@ -5,6 +5,7 @@ import collections
 import gc
 import os
 import select
+from collections.abc import Callable
 from typing import Any
 
 from .wire import LENGTH, Settings, encoded, host_message, utf8
@@ -87,11 +88,13 @@ class Link:
                 self._outbox += LENGTH.pack(len(payload)) + payload
             self.flush()
 
-    def receive_source(self) -> str:
-        while not (frames := self._read()):
-            pass
-        source: str = frames[0][0]
-        return source
+    def receive_source(self, on_notice: Callable[[], object]) -> str:
+        while True:
+            match self._read():
+                case [*_, [str(source)]]:
+                    return source
+                case [_, *_]:
+                    on_notice()
 
     def exchange(self, timeout: float | None) -> None:
         """Send what is queued, and take the replies that come within ``timeout``."""

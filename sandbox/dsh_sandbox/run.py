@@ -50,22 +50,28 @@ class Run:
         output = bindings.Output(link)
         vars(sys).update(stdout=output, stderr=output, __stdout__=output, __stderr__=output, argv=[graft.FILENAME])
 
+    def warm_up(self) -> None:
+        """After a wait the processor's caches are cold, and compiling takes several times as long."""
+        self._compile("return 0")
+
     def execute(self, source: str, on_end: Callable[[bytes], None]) -> None:
         """Give the last frame's payload to ``on_end``, or raise what the program raises."""
-        source = source.removeprefix("\ufeff")
-        report.remember_source(source)
         self._is_concurrent = "async" in source
-        tree = graft.parse(source)
-        if self._library is not None:
-            policy.check(tree, self._library)
-        if tree.body and isinstance(tree.body[0], ast.Expr):
-            self._names["__doc__"] = ast.get_docstring(tree, clean=False)
-        code = graft.compile_program(tree)
+        code = self._compile(source.removeprefix("\ufeff"))
         main = self._main(types.FunctionType(code, self._names), on_end)
         if graft.awaits(code) or ("asyncio" in source and not any(sign in source for sign in _SIGNS_OF_OWN_LOOP)):
             self._loop.run_until_complete(main)
         else:
             next(main.__await__(), None)
+
+    def _compile(self, source: str) -> types.CodeType:
+        report.remember_source(source)
+        tree = graft.parse(source)
+        if self._library is not None:
+            policy.check(tree, self._library)
+        if tree.body and isinstance(tree.body[0], ast.Expr):
+            self._names["__doc__"] = ast.get_docstring(tree, clean=False)
+        return graft.compile_program(tree)
 
     async def _main(self, function: Any, on_end: Callable[[bytes], None]) -> None:
         try:

@@ -5,8 +5,9 @@ A frame is a length and a payload. The child's payloads are JSON arrays, which t
     ["ready", layers]     ["unavailable", why]   ["print", text]   ["call", id, name, arguments]
     ["cancel", id]        ["unfinished", text]   ["done", unsent] or ["done", unsent, result]   ["fail", kind, text]
 
-The host sends the program's source, then ``(id, True, value)`` or ``(id, False, (code, message))`` for each
-call. These are in MessagePack, which is quickest, or else marshalled, which loses nothing.
+The host sends ``()`` as notice that a program may be coming, then ``(source,)``, then ``(id, True, value)`` or
+``(id, False, (code, message))`` for each call. These are in MessagePack, which is quickest, or else marshalled,
+which loses nothing.
 """
 
 import json

@@ -218,3 +218,15 @@ async def test_a_killed_child_is_a_worker_exit_and_killed_spares_are_passed_over
     assert "so far" in batch.results[0].text
     assert bench.trace == ["cancelled a"]
     assert await bench.value("return 1") == 1
+
+
+async def test_a_spare_woken_for_programs_that_never_come_runs_the_next_one():
+    async with open_bench() as bench:
+        assert await bench.value("return 1") == 1
+        await trio.sleep(0.05)  # The spent child is replaced.
+        aborted = AbortSignal()
+        aborted.abort()
+        for _ in range(1000):
+            assert (await bench.run("return 2", signal=aborted)).is_error
+        assert await bench.value("return [__doc__, 3]") == [None, 3]
+        assert "1 / 0" in (await bench.run("1 / 0")).text

@@ -42,6 +42,11 @@ class Sandbox:
         with contextlib.suppress(SandboxUnavailable):
             self._live_template()
 
+    def give_notice(self) -> None:
+        """Wake the next spare while a program is being admitted. It is told nothing of the program."""
+        if self._spares:
+            self._spares[0].give_notice()
+
     @contextlib.asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
         depth = _nesting.get()

@@ -11,7 +11,7 @@ import sys
 import trio
 
 import dsh_sandbox
-from dsh_sandbox.wire import FORK, FORK_SPARE, HELLO, REAP, REPLY, REQUEST
+from dsh_sandbox.wire import FORK, FORK_SPARE, HELLO, REAP, REPLY, REQUEST, host_frame
 
 from .config import SandboxConfig, settings_of
 
@@ -22,6 +22,7 @@ sys.path += path
 from dsh_sandbox.template import main
 main(descriptor, settings)
 """
+_NOTICE = host_frame()
 PATIENCE_SECONDS = 10.0  # How long a template may take to answer before it is killed.
 
 
@@ -33,7 +34,14 @@ class Child:
         self.template = template
         self.number = number
         self.gone = trio.Event()
+        self._has_notice = False
         self.exit_code: int | None = None  # Stays None if the template died first, and took the child along.
+
+    def give_notice(self) -> None:
+        if not self._has_notice:  # Once, so that the socket has room for it.
+            self._has_notice = True
+            with contextlib.suppress(OSError):  # It has died, as its program will find.
+                self.socket.send(_NOTICE)
 
     def kill(self) -> None:
         if self.socket.fileno() >= 0:
