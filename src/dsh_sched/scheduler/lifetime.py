@@ -1,7 +1,7 @@
 """A driver's life inside its caller's task, and the runtime's knowledge of which are alive."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 
 import trio
 
@@ -44,16 +44,18 @@ class Drivers:
         self._closed = False
 
     @trio.lowlevel.enable_ki_protection
-    async def run(self, driver: Driver, calls: Sequence[Call]) -> None:
-        """Run a fixed list of calls, with the caller's task as the sentinel."""
+    async def run(self, driver: Driver, calls: list[Call]) -> None:
+        """Run a fixed list of calls, with the caller's task as the sentinel. Empties the list."""
+        is_empty = not calls
         with self._tracking(driver):
             async with open_plain_nursery() as nursery:
                 driver.start(nursery)
                 driver.add(calls)
+                calls.clear()  # So that each is freed at its commit, and the collector has less to walk.
                 driver.close()
                 await driver.watch()
         driver.conclude()
-        if driver.aborted or not calls:
+        if driver.aborted or is_empty:
             await trio.lowlevel.checkpoint_if_cancelled()
 
     @contextlib.asynccontextmanager
