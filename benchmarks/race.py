@@ -71,6 +71,9 @@ def race(rows, cores):
                 )
                 figures = f"{ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ours / theirs:.2f}"
                 print(f"| {row.work} | {row.ours} | {row.peer} | {figures} | {verdict} |", flush=True)
+        for name, process in processes.items():
+            if process.returncode:
+                print(f"{name} gave its answers, and then exited with code {process.returncode}.", file=sys.stderr)
     finally:
         os.sched_setaffinity(0, allowed)
 

@@ -1,21 +1,27 @@
 """Costs that must not grow, each against a baseline of the same run."""
 
+import compileall
 import gc
 import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import trio
 
+import dsh_sandbox
+import dsh_sched
 from dsh_sched import AbortSignal, Claims, ToolCall, ToolDefinition, ToolOutputDefinition, open_runtime, tool
 
 from .work import add
 
-# A process about as large as a program's, which forks a spinning child for each line and times its end.
+# Forks a spinning child for each line, and times its end. The kernel's work grows with the process's size.
+_SMALL = "import asyncio, decimal, json, re, statistics"
+_SAME_MODULES = "import dsh_sandbox.library, dsh_sandbox.template; dsh_sandbox.library.Library([])"
 _BARE_KILL = """
-import asyncio, decimal, json, os, re, statistics, sys, time
+import os, sys, time
 for _ in sys.stdin:
     if not (pid := os.fork()):
         while True: pass
@@ -42,6 +48,11 @@ async def per_call(runtime, calls):
     seconds = time.perf_counter() - began
     assert [result.value for result in batch.results] == list(range(1, len(calls) + 1))
     return seconds / len(calls)
+
+
+async def in_batches(runtime, name, size):
+    """Always 100,000 calls, as a median of short samples would leave out noise that long ones take in."""
+    return statistics.mean([await per_call(runtime, additions(size, name)) for _ in range(100_000 // size)])
 
 
 async def compare(name, target, rounds, ours, baseline, unit="µs"):
@@ -78,10 +89,12 @@ async def abort_latency():
         return float(bare.stdout.readline())
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", _BARE_KILL], **pipes) as bare:
-        async with open_runtime(mode="ptc") as runtime:
-            runtime.register(about_to_spin)
-            await compare("Abort of a spinning program / bare kill and reap", 3, 41, ours, baseline, "ms")
+    for kind, imports in {"with the same modules": _SAME_MODULES, "half the size": _SMALL}.items():
+        with subprocess.Popen([sys.executable, "-c", imports + _BARE_KILL], **pipes) as bare:
+            async with open_runtime(mode="ptc") as runtime:
+                runtime.register(about_to_spin)
+                name = f"Abort of a spinning program / bare kill and reap of a process {kind}"
+                await compare(name, 3, 41, ours, baseline, "ms")
 
 
 async def batch_size():
@@ -97,11 +110,8 @@ async def batch_size():
     for kind, (target, definition) in kinds.items():
         async with open_runtime() as runtime:
             runtime.register(definition)
-            large, small = (
-                lambda count=count, name=definition.name: per_call(runtime, additions(count, name))
-                for count in (100_000, 10_000)
-            )
-            await compare(f"Per call, 100,000 / 10,000 {kind}", target, 3, large, small)
+            large, small = (partial(in_batches, runtime, definition.name, size) for size in (100_000, 10_000))
+            await compare(f"Per call, 100,000 / 10,000 {kind}", target, 5, large, small)
 
 
 async def registry_size():
@@ -120,6 +130,8 @@ async def import_time():
         code = f"import time; began = time.perf_counter(); import {module}; print(time.perf_counter() - began)"
         return float((await trio.run_process([sys.executable, "-c", code], capture_stdout=True)).stdout)
 
+    for package in (dsh_sched, dsh_sandbox):  # As pip does, unless the install is editable.
+        compileall.compile_dir(package.__path__[0], quiet=1)
     await compare("`import dsh_sched` / `import trio`", 2, 15, lambda: of("dsh_sched"), lambda: of("trio"), "ms")
 
 
