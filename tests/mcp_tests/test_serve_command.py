@@ -147,10 +147,15 @@ return {{subject: time["target"]["datetime"][11:16] for (_, subject), time in zi
     ]
 
 
+FILESYSTEM_SERVER = os.path.join(sys.prefix, "node_modules", ".bin", "mcp-server-filesystem")
+
+
+@pytest.mark.skipif(
+    not os.path.exists(FILESYSTEM_SERVER),
+    reason="@modelcontextprotocol/server-filesystem is not installed; make test installs it where npm is",
+)
 async def test_every_tool_of_the_real_filesystem_server_mounts(tmp_path):
-    command = os.path.join(sys.prefix, "node_modules", ".bin", "mcp-server-filesystem")
-    if not os.path.exists(command):
-        pytest.skip("@modelcontextprotocol/server-filesystem is not installed; make test installs it where npm is")
+    command = FILESYSTEM_SERVER
     async with Client(StdioServerParameters(command=command, args=[str(tmp_path)])) as direct:
         offered = [f"fs__{tool.name}" for tool in (await direct.list_tools()).tools]
     servers = {"fs": ServerConfig(command=command, args=[str(tmp_path)], connect_timeout_ms=PATIENT_MS)}

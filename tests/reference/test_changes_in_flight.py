@@ -5,7 +5,7 @@ import contextvars
 import pytest
 import trio
 
-from dsh_sched import Ask, ToolError, ToolRunContext, open_runtime, tool
+from dsh_sched import AbortSignal, Ask, ToolError, ToolRunContext, open_runtime, tool
 from reference.reference_kit import AROUND, PRE, answering, call, code_of, logged, make, recording
 
 
@@ -86,6 +86,27 @@ async def test_no_one_is_asked_for_an_approval_that_could_not_be_logged(runtime)
     with pytest.raises(OSError, match="full"):
         await call(runtime.agent("a", approver=approver, log=Full()))
     assert asked == []
+
+
+@pytest.mark.parametrize(("act", "code"), [("abort", "ABORTED_BEFORE_DISPATCH"), ("close", "AGENT_CLOSED")])
+async def test_a_request_that_is_stopped_as_it_is_logged_still_gets_its_decision(runtime, act, code):
+    signal, outcomes = AbortSignal(), []
+
+    class Sink:
+        def append(self, event):
+            if event["type"] == "approval/asked":
+                signal.abort() if act == "abort" else agent.close()
+            if event["type"] == "approval/decided":
+                outcomes.append(event["data"]["outcome"])
+
+    async def approver(request):
+        return "allowed-once"
+
+    runtime.register(make())
+    runtime.on(PRE, answering(Ask()))
+    agent = runtime.agent("a", approver=approver, log=Sink())
+    assert code_of(await call(agent, signal=signal)) == code
+    assert outcomes == ["cancelled"]
 
 
 async def test_context_variables_set_in_a_thread_reach_its_nested_calls(runtime):

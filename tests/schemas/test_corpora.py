@@ -91,10 +91,16 @@ def chosen(answer, choice):
     return [chosen(item, choice) for item in answer] if isinstance(answer, list) else answer
 
 
+@pytest.fixture
+def bfcl():
+    """A fixture, as pytest-trio drops the reason for a skip inside an async test."""
+    return corpus("bfcl")
+
+
 @pytest.mark.parametrize(("choice", "refusals"), [(0, {}), (-1, INVALID_ANSWERS)], ids=["first", "last"])
-async def test_every_parallel_batch_of_the_leaderboard_reaches_the_bodies_exactly_as_sent(choice, refusals):
+async def test_every_parallel_batch_of_the_leaderboard_reaches_the_bodies_exactly_as_sent(bfcl, choice, refusals):
     requests, answers = (
-        [json.loads(line) for line in (corpus("bfcl") / name).read_text("utf-8").splitlines()]
+        [json.loads(line) for line in (bfcl / name).read_text("utf-8").splitlines()]
         for name in ("BFCL_v4_parallel.json", "BFCL_v4_parallel.answers.json")
     )
     counts, invalid, received = collections.Counter(), {}, {}

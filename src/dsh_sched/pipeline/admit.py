@@ -71,10 +71,11 @@ async def _decide(call: Call, decision: object) -> ToolExecutionFailure | None:
 async def _seek_approval(call: Call, ask: Ask) -> ToolExecutionFailure | None:
     approver = call.origin.site.approver
     record.approval(call, events.APPROVAL_ASKED, reason=ask.reason)
+    if refusal := call.obstacle():  # The log has failed, or its sink has aborted the call.
+        record.approval(call, events.APPROVAL_DECIDED, outcome="cancelled")
+        return refusal
     outcome = "unavailable"
     try:
-        if call.obstacle():  # The request could not be logged.
-            return call.aborted_result()
         if approver is not None:
             with _waiting_for_approval(call):
                 request = ApprovalRequest(call.execution, ask.reason, ask.display_reason)
