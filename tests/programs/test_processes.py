@@ -133,6 +133,45 @@ async def test_a_killed_host_leaves_no_process(confinement, number):
     await until(lambda: not any(map(parent_of, pids)))
 
 
+DEAD_SPARES = """
+import psutil, trio
+from dsh_sched import ToolCall, open_runtime
+
+call = ToolCall("c", "run_code", {"description": "One", "code": "return 1"})
+
+async def main():
+    async with open_runtime(mode="ptc") as runtime:
+        await runtime.execute(call)
+        await trio.sleep(0.1)  # The spent child is replaced.
+        for spare in psutil.Process().children()[0].children():
+            spare.kill()
+        await trio.sleep(0.1)
+        assert (await runtime.execute(call)).text == "1"
+
+trio.run(main)
+"""
+# A runtime writes to a dead template only in the instant before it learns of the death.
+DEAD_TEMPLATE = """
+import psutil
+from dsh_sched import SandboxConfig
+from dsh_sched.ptc.template import REAP, Template
+
+for write in (lambda: template.fork(spare=True), lambda: template.request(REAP, 1)):
+    template = Template(SandboxConfig())
+    (process,) = psutil.Process().children()
+    process.kill()
+    process.wait()
+    write()
+"""
+
+
+@pytest.mark.parametrize("script", [DEAD_SPARES, DEAD_TEMPLATE], ids=["spares", "template"])
+def test_a_dead_sandbox_does_not_kill_a_host_that_has_sigpipe_at_its_default(script):
+    command = [sys.executable, "-c", f"import signal; signal.signal(signal.SIGPIPE, signal.SIG_DFL){script}"]
+    host = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (host.returncode, host.stderr) == (0, "")
+
+
 ELSEWHERE = """
 import os, sys, trio
 del os.fork

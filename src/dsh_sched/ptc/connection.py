@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import trio
 
+# For every send, as a host that does not ignore SIGPIPE would die with its peer. Windows has neither.
+NO_SIGPIPE: int = getattr(socket, "MSG_NOSIGNAL", 0)
 _HIGH_WATER_BYTES = 8 * 2**20
 
 
@@ -32,7 +34,7 @@ class Connection:
         """Send as much of ``unsent`` as the socket takes now."""
         try:
             if self.unsent:
-                del self.unsent[: self._socket.send(self.unsent)]
+                del self.unsent[: self._socket.send(self.unsent, NO_SIGPIPE)]
         except BlockingIOError:
             pass
         except OSError:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import socket
+import struct
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ import dsh_sandbox
 from dsh_sandbox.wire import FORK, FORK_SPARE, HELLO, REAP, REPLY, REQUEST, host_frame
 
 from .config import SandboxConfig, settings_of
+from .connection import NO_SIGPIPE
 
 _BOOT = """\
 import json, sys
@@ -41,7 +43,7 @@ class Child:
         if not self._has_notice:  # Once, so that the socket has room for it.
             self._has_notice = True
             with contextlib.suppress(OSError):  # It has died, as its program will find.
-                self.socket.send(_NOTICE)
+                self.socket.send(_NOTICE, NO_SIGPIPE)
 
     def kill(self) -> None:
         if self.socket.fileno() >= 0:
@@ -147,9 +149,10 @@ class Template:
             while self._unsent:
                 request, attachment = self._unsent[0]
                 if attachment is None:
-                    self._control.send(request)
-                else:
-                    socket.send_fds(self._control, [request], [attachment.fileno()])
+                    self._control.send(request, NO_SIGPIPE)
+                else:  # Not with `socket.send_fds`, which drops its flags.
+                    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", attachment.fileno()))
+                    self._control.sendmsg([request], [rights], NO_SIGPIPE)
                     attachment.close()
                 self._unsent.popleft()
 
