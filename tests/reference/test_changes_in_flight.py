@@ -5,7 +5,8 @@ import contextvars
 import pytest
 import trio
 
-from dsh_sched import AbortSignal, Ask, ToolError, ToolRunContext, open_runtime, tool
+from dsh_sched import AbortSignal, Ask, ToolError, ToolRunContext, UserMessage, open_runtime, tool
+from dsh_sched.pipeline import execution
 from reference.reference_kit import AROUND, PRE, answering, call, code_of, logged, make, recording
 
 
@@ -107,6 +108,24 @@ async def test_a_request_that_is_stopped_as_it_is_logged_still_gets_its_decision
     agent = runtime.agent("a", approver=approver, log=Sink())
     assert code_of(await call(agent, signal=signal)) == code
     assert outcomes == ["cancelled"]
+
+
+async def test_a_context_deferred_while_another_is_being_checked_is_kept(runtime, monkeypatch):
+    """The order in which two threads of one body can meet."""
+    freeze_contexts = execution.freeze_contexts
+
+    @tool
+    async def both(ctx: ToolRunContext) -> None:
+        def interrupted(contexts):
+            monkeypatch.undo()
+            ctx.defer_context(UserMessage("inner"))
+            return freeze_contexts(contexts)
+
+        monkeypatch.setattr(execution, "freeze_contexts", interrupted)
+        ctx.defer_context(UserMessage("outer"))
+
+    runtime.register(both)
+    assert (await call(runtime, "both")).additional_contexts == [UserMessage("inner"), UserMessage("outer")]
 
 
 async def test_context_variables_set_in_a_thread_reach_its_nested_calls(runtime):

@@ -107,7 +107,7 @@ class ToolExecution:
 class Deferred:
     """What a body has asked for beside its value."""
 
-    contexts: tuple[UserMessage, ...] = ()
+    contexts: list[UserMessage] = attrs.Factory(list)
     concludes_turn: bool = False
 
 
@@ -119,7 +119,7 @@ class ToolRunContext(ToolExecution, InjectedContext):
 
     def defer_context(self, context: UserMessage) -> None:
         """Attach a message to this call's result, for the loop to add after the batch's results."""
-        self._deferred.contexts += tuple(freeze_contexts([context]))
+        self._deferred.contexts.extend(freeze_contexts([context]))
 
     def conclude_turn(self) -> None:
         """Ask the loop to stop after this batch, if this call succeeds."""
