@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from aio.aio_support import call, codes, echo
-from dsh_sched import aio, open_runtime, tool
+from dsh_sched import ToolCall, aio, open_runtime, tool
 from dsh_sched.aio import open_blocking_runtime
 
 who = contextvars.ContextVar("who")
@@ -143,3 +143,15 @@ def test_the_other_loops_open_runtime_names_the_right_import():
         asyncio.run(enter(open_runtime))
     with pytest.raises(RuntimeError, match="from dsh_sched import open_runtime"):
         trio.run(enter, aio.open_runtime)
+
+
+def test_each_call_of_a_generator_is_snapshotted_as_it_is_yielded():
+    def calls():
+        arguments = {}
+        for text in "abc":
+            arguments["text"] = text
+            yield ToolCall("", "echo", arguments)
+
+    with open_blocking_runtime() as runtime:
+        runtime.register(echo)
+        assert [result.value for result in runtime.run_batch(calls()).results] == ["a", "b", "c"]

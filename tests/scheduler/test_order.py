@@ -182,6 +182,23 @@ async def test_arguments_are_snapshotted_at_submission(autojump_clock):
     assert outcomes(batch.results) == ["ok"]
 
 
+async def test_each_call_of_a_generator_is_snapshotted_as_it_is_yielded():
+    variable, arguments = contextvars.ContextVar("variable"), {}
+
+    def calls():
+        for number in range(3):
+            arguments["page"] = number
+            variable.set(number)
+            yield ToolCall("", "show", arguments)
+
+    async def body(args, ctx):
+        return [args["page"], variable.get()]
+
+    async with open_runtime() as runtime:
+        runtime.register(plain_tool("show", body))
+        assert [result.value for result in (await runtime.run_batch(calls())).results] == [[0, 0], [1, 1], [2, 2]]
+
+
 async def test_context_variables_reach_each_stage_and_no_other_call():
     variable, seen = contextvars.ContextVar("variable"), []
 

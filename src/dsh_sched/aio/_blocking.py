@@ -9,7 +9,7 @@ import outcome
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from .. import Batch, Scope, ToolCall, ToolExecutionResult
-from ._scopes import open_runtime, with_runtime_arguments
+from ._scopes import open_runtime, snapshot, with_runtime_arguments
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -46,8 +46,8 @@ class BlockingScope:
         return self.call(lambda scope: scope.execute(call, **options))
 
     def run_batch(self, calls: Iterable[ToolCall], **options: Any) -> Batch:
-        listed = list(calls)
-        return self.call(lambda scope: scope.run_batch(listed, **options))
+        snapshots = [snapshot(call) for call in calls]
+        return self.call(lambda scope: scope.run_batch(snapshots, **options))
 
     def agent(self, name: str, **options: Any) -> "BlockingScope":
         return BlockingScope(self.scope.agent(name, **options), self._portal)

@@ -102,10 +102,10 @@ class AioScope(Scope):
         return self._bridge.ask_trio(self._core.execution_mode, call)
 
     async def execute(self, call: ToolCall, **options: Any) -> ToolExecutionResult:
-        return await self._bridge.run(functools.partial(self._core.execute, _snapshot(call), **options))
+        return await self._bridge.run(functools.partial(self._core.execute, snapshot(call), **options))
 
     async def run_batch(self, calls: Iterable[ToolCall], **options: Any) -> Batch:
-        snapshots = [_snapshot(call) for call in calls]
+        snapshots = [snapshot(call) for call in calls]
         return await self._bridge.run(functools.partial(self._core.run_batch, snapshots, **options))
 
     @contextlib.asynccontextmanager
@@ -175,6 +175,6 @@ class AioHandle(CallHandle):
         return result
 
 
-def _snapshot(call: ToolCall) -> ToolCall:
+def snapshot(call: ToolCall) -> ToolCall:
     """Taken here, because other tasks run before the call reaches Trio."""
     return call.snapshot() if isinstance(call, ToolCall) else call

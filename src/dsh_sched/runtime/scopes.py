@@ -144,8 +144,7 @@ class Scope:
         If an enclosing scope is cancelled, the calls are drained, committed and logged just the same, and
         then the cancellation goes on.
         """
-        calls = list(calls)
-        if calls and isinstance(calls[0], ToolCall) and calls[0].name == RUN_CODE:
+        if isinstance(calls, list | tuple) and calls and isinstance(calls[0], ToolCall) and calls[0].name == RUN_CODE:
             self._services.sandbox.give_notice()
         batch = self._batch(signal, parent, stop_on_error, True)
         await self._services.drivers.run(batch._driver, batch._prepare(calls))
