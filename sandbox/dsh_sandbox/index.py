@@ -1,10 +1,13 @@
 """The index: the only real files that a program can read, by asking the host. The template makes it.
 
 It has the standard library, the time zones, and for each preloaded package the files of its distribution and of
-those that it needs. A module that no installer has recorded, such as a project's own, brings its folder.
+those that it needs. Code that no installer has recorded, such as a project's own, lies among settings and keys. Of
+that it has only modules: those at and below a preloaded name, and those that they imported. Any other file is there
+because the user has named its path.
 """
 
 import csv
+import importlib.machinery
 import importlib.util
 import os
 import re
@@ -18,6 +21,7 @@ _NOT_STANDARD = re.compile(
 )
 _NOT_ZONES = re.compile(r"posix|right")  # Copies of the rest.
 _DEVELOPMENT_EXTRA = re.compile(r"(test|dev|doc|lint|typ|bench|build|release|example|check|cover).*")
+_SITE_FOLDERS = ("site-packages", "dist-packages")
 _NOT_SERVED = ("direct_url.json", ".pth")  # They tell where the host got a package, and may hold a password.
 
 
@@ -40,7 +44,7 @@ class Index:
             self._add_folder(folder)
 
     def add_packages(self, names: Iterable[str], *, extras: bool) -> None:
-        """Add top-level modules with all that they require, and with those of their ``extras`` that are installed."""
+        """Add the distributions of top-level modules, all that they require, and their installed ``extras``."""
         wanted = set(names) - sys.stdlib_module_names - self.packages
         if not wanted:
             return
@@ -54,12 +58,36 @@ class Index:
                 seen.add(distribution)
                 pending += map(installed.get, distribution.requirements())
                 self.files.update(distribution.files())
-                self.folders.add(distribution.folder)
+                if distribution.has_record:
+                    self.folders.add(distribution.folder)
                 # These are not looked up by name, as one such as "tests" might lead to a folder of the user's.
                 self.packages |= distribution.modules
-                wanted |= distribution.unrecorded_modules
-        for name in wanted:
-            self._add_module(name)
+                for name in distribution.unrecorded_modules:
+                    self._add_system_package(distribution.folder, name)
+        self.packages |= set(filter(_spec_of, wanted))
+
+    def add_modules(self, named: Iterable[str], imported: Iterable[str]) -> None:
+        """Add the modules that no distribution has brought. All of ``named`` and ``imported`` are loaded."""
+        for spec in filter(None, map(_spec_of, named)):
+            if spec.origin not in self.files:
+                for folder in spec.submodule_search_locations or ():
+                    # Distributions can share a namespace package, and each has brought its own files.
+                    if spec.has_location or not any(file.startswith(f"{folder}/") for file in self.files):
+                        self.files.update(_modules_in(folder))
+                        self.folders.add(folder)
+        for spec in filter(None, map(_spec_of, imported)):
+            if spec.has_location and spec.origin and spec.origin not in self.files:
+                self.files.add(spec.origin)
+                self.folders.update(spec.submodule_search_locations or ())
+
+    def add_path(self, path: str) -> None:
+        """Add a file, or a folder less the names that begin with a dot. Raises if it is not there."""
+        os.stat(path)
+        if os.path.isdir(path):
+            self._add_folder(path)
+        else:
+            self.files.add(path)
+            self.folders.add(path)
 
     def as_tree(self) -> dict[str, list[str]]:
         """The names in each folder, from ``/`` down. Bytecode counts as a part of its source."""
@@ -77,22 +105,13 @@ class Index:
             add(path)
         return tree
 
-    def _add_module(self, name: str) -> None:
-        try:
-            spec = importlib.util.find_spec(name)
-        except ValueError:  # A module that was made in memory.
-            return
-        if spec is None:
-            return
-        self.packages.add(name)
-        if spec.origin in self.files:
-            return
-        if spec.has_location and spec.origin:
-            self.files.add(spec.origin)
-        for folder in spec.submodule_search_locations or ():
-            # Distributions can share a namespace package, and each has brought its own files.
-            if spec.has_location or os.path.dirname(folder) not in self.folders:
-                self._add_folder(folder)
+    def _add_system_package(self, site: str, name: str) -> None:
+        """A system's package manager installs a package whole and leaves no record. An editable one lies elsewhere."""
+        spec = os.path.basename(site) in _SITE_FOLDERS and importlib.machinery.PathFinder.find_spec(name, [site])
+        if spec:
+            self.packages.add(name)
+            for path in spec.submodule_search_locations or [str(spec.origin)]:
+                self.add_path(path)
 
     def _add_folder(self, top: str, excluded: re.Pattern[str] | None = None) -> None:
         self.folders.add(top)
@@ -109,6 +128,7 @@ class _Distribution:
         self._metadata = metadata
         self.folder = os.path.abspath(metadata.locate_file(""))
         self._record = (metadata.read_text("RECORD") or "").splitlines()
+        self.has_record = bool(self._record)
         tops = {line.partition(",")[0].partition("/")[0] for line in self._record}
         names = {top.partition(".")[0] for top in tops if "." not in top or top.endswith((".py", ".so"))}
         self.modules = {top for top in names if top.isidentifier() and not top.startswith(("__", "_editable"))}
@@ -137,6 +157,28 @@ class _Distribution:
         for line in self._metadata.requires or ():
             extra = re.search(r"""extra\s*==\s*["']([^"']+)""", line)
             yield _normalised(re.split(r"[^\w.-]", line)[0]), extra[1] if extra else None
+
+
+def _spec_of(name: str) -> importlib.machinery.ModuleSpec | None:
+    """Python's own modules give none, and nor does one that was made in memory."""
+    if name.partition(".")[0] in sys.stdlib_module_names:
+        return None
+    try:
+        spec = importlib.util.find_spec(name)
+    except ValueError:
+        return None
+    return spec if isinstance(spec, importlib.machinery.ModuleSpec) else None
+
+
+def _modules_in(top: str) -> Iterator[str]:
+    """The files in and below a package's folder that an import could name."""
+    suffixes = {".py", *importlib.machinery.EXTENSION_SUFFIXES}
+    for folder, below, names in os.walk(top):
+        below[:] = [name for name in below if name.isidentifier() and name != "__pycache__"]
+        for name in names:
+            stem, dot, suffix = name.partition(".")
+            if re.fullmatch(r"\w+", stem) and dot + suffix in suffixes:
+                yield f"{folder}/{name}"
 
 
 def _distributions() -> dict[str, _Distribution]:

@@ -30,13 +30,15 @@ _COMMON = ("collections", "csv", "dataclasses", "datetime", "hashlib", "json", "
 _USELESS_EXTENSION = re.compile(r".*/lib-dynload/(_test|_?xx|_ctypes_test|_tkinter|_curses|readline|_g?dbm|nis).*")
 
 
-def load(preload: Sequence[str], standard: Iterable[str]) -> Index:
-    """Raises if a module in ``preload`` does not import. Leaves in the environment only what the packages need."""
+def load(preload: Sequence[str], paths: Iterable[str], standard: Iterable[str]) -> Index:
+    """Raises if a module does not import, or a path is missing. Leaves in the environment only what packages need."""
     index = Index()
     index.add_standard_library()
     os.environ.clear()
     if preload:
         _load_packages(preload, index)
+    for path in paths:
+        index.add_path(path)
     # Where Python has no bytecode, as in many container images, each program would compile what it imports.
     uncompiled = [name for name in standard if not _has_bytecode(name)]
     _import_those_present([*_STANDARD_EXTENSIONS, *_COMMON, *uncompiled])
@@ -63,7 +65,9 @@ def _load_packages(preload: Sequence[str], index: Index) -> None:
             importlib.import_module(name)
         _import_those_present(name for needs in needed for name in needs.imports)
     # A module may use more than its distribution declares, or have no distribution.
-    index.add_packages({name.partition(".")[0] for name in sys.modules.keys() - before} - {"__mp_main__"}, extras=False)
+    imported = sys.modules.keys() - before - {"__mp_main__"}
+    index.add_packages({name.partition(".")[0] for name in imported}, extras=False)
+    index.add_modules(preload, imported)
     for path in sorted(index.files):
         if re.search(r"/\w+(\.[\w-]+)?\.so$", path) and not _USELESS_EXTENSION.fullmatch(path):
             with contextlib.suppress(OSError):  # Only a program that imports it will mind.

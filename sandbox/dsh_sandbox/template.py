@@ -64,7 +64,7 @@ def _prepare(control: socket.socket, settings: Settings) -> tuple[child.Inherita
 
 def _load(control: socket.socket, settings: Settings) -> Library:
     """Load the modules, and tell the host which files it may serve to children."""
-    index = packages.load(settings["preload"], MODULES)
+    index = packages.load(settings["preload"], settings["preload_paths"], MODULES)
     tree = json.dumps(index.as_tree()).encode()
     control.sendall(REPLY.pack(INDEX, 0, len(tree)) + tree)
     # A child could not read the zone file again, so its local time is UTC from the start.

@@ -50,6 +50,7 @@ class Settings(TypedDict):
     max_sub_calls: int
     confinement: str
     preload: list[str]
+    preload_paths: list[str]
     language_layer: bool
     seed: int | None
 

@@ -229,7 +229,6 @@ async def test_a_package_brings_its_data_its_requirements_and_its_extras_and_not
             "lazy.py",
             "d.txt",
             "__init__.py",
-            "table.csv",
             *["METADATA"] * 3,
         ]
         assert sorted(await bench.value(code)) == sorted(expected)

@@ -1,7 +1,5 @@
 """The limits of a program."""
 
-import re
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import attrs
@@ -9,7 +7,7 @@ import attrs
 from dsh_sandbox.wire import Settings
 
 from ..tools.definition import is_positive
-from .preload import modules_of
+from .preload import checked_preload, modules_of, paths_of
 
 
 def _positive(config: object, field: "attrs.Attribute[Any]", value: object) -> None:
@@ -20,15 +18,6 @@ def _positive(config: object, field: "attrs.Attribute[Any]", value: object) -> N
 def _count(config: object, field: "attrs.Attribute[Any]", value: object) -> None:
     if type(value) is not int or not 1 <= value < 2**31:
         raise ValueError(f"{field.name} must be a whole number from 1 to {2**31 - 1:,}, not {value!r}")
-
-
-def _module_names(names: Iterable[str]) -> tuple[str, ...]:
-    listed = tuple(names)
-    if isinstance(names, str) or not all(
-        isinstance(name, str) and re.fullmatch(r"\w+([.-]\w+)*", name) for name in listed
-    ):
-        raise ValueError(f"preload must be a list of names of modules or packages, not {names!r}")
-    return listed
 
 
 @attrs.frozen
@@ -43,7 +32,7 @@ class SandboxConfig:
     memory_mb: int = attrs.field(default=512, validator=_count)
     max_output_bytes: int = attrs.field(default=1_048_576, validator=_count)
     confinement: Literal["kernel", "process"] = attrs.field(default="kernel")
-    preload: tuple[str, ...] = attrs.field(default=(), converter=_module_names, kw_only=True)
+    preload: tuple[str, ...] = attrs.field(default=(), converter=checked_preload, kw_only=True)
     max_code_bytes: int = attrs.field(default=1_048_576, validator=_count, kw_only=True)
     max_frame_bytes: int = attrs.field(default=33_554_432, validator=_count, kw_only=True)
     max_pending_sub_calls: int = attrs.field(default=1_000, validator=_count, kw_only=True)
@@ -78,6 +67,7 @@ def settings_of(config: SandboxConfig) -> Settings:
         max_sub_calls=config.max_sub_calls,
         confinement=config.confinement,
         preload=modules_of(config.preload),
+        preload_paths=paths_of(config.preload),
         language_layer=not isinstance(config, WithoutLanguageLayer),
         seed=config.seed,
     )

@@ -1,14 +1,35 @@
-"""What the names in ``preload`` stand for."""
+"""What the entries of ``preload`` stand for. One with a slash is a path, and any other is a name."""
 
 import functools
 import importlib.util
 import os
+import re
 from collections.abc import Iterable
+
+
+def checked_preload(entries: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    """The entries with each path made absolute, since the working directory may change before a program runs."""
+
+    def checked(entry: object) -> str:
+        if isinstance(entry, os.PathLike) or (isinstance(entry, str) and "/" in entry):
+            return os.path.abspath(os.fsdecode(entry))
+        if isinstance(entry, str) and re.fullmatch(r"\w+([.-]\w+)*", entry):
+            return entry
+        raise refusal
+
+    refusal = ValueError(f"preload must be a list of names of modules or packages, or of paths, not {entries!r}")
+    if isinstance(entries, str):
+        raise refusal
+    return tuple(map(checked, entries))
+
+
+def paths_of(preload: Iterable[str]) -> list[str]:
+    return [entry for entry in preload if "/" in entry]
 
 
 def modules_of(preload: Iterable[str]) -> list[str]:
     """The names to import, where ``preload`` may also have those to install by, such as ``scikit-learn``."""
-    return list(dict.fromkeys(module for name in preload for module in _modules_named(name)))
+    return list(dict.fromkeys(module for name in preload if "/" not in name for module in _modules_named(name)))
 
 
 def folders_of(modules: Iterable[str]) -> list[str]:
