@@ -5,7 +5,8 @@ import sys
 import pytest
 import trio
 
-from dsh_sched import AbortSignal, ToolCall
+from dsh_sched import AbortSignal, ToolCall, open_runtime
+from dsh_sched.workspace import workspace_tools
 
 # The child ignores SIGTERM, and holds the pipe "alive" open for as long as it lives.
 STUBBORN = "trap '' TERM; exec 3>alive; sleep 600 & exec 3>&-; echo begun; echo >&2; touch ready; "
@@ -88,3 +89,29 @@ async def test_a_process_that_left_the_group_does_not_hold_up_the_call(call):
 
 async def test_a_command_that_no_shell_can_take_is_refused(call):
     assert (await call("shell", command="echo \0")).error.info.code == "INVALID_ARGS"
+
+
+async def test_a_command_gets_the_variables_that_mcp_servers_get_and_no_others(call, monkeypatch):
+    from mcp.client.stdio import DEFAULT_INHERITED_ENV_VARS
+
+    for name in ("API_KEY", "BASH_ENV", *set(DEFAULT_INHERITED_ENV_VARS) - {"PATH"}):
+        monkeypatch.setenv(name, "/tweet")
+    lines = (await call("shell", command="env")).value["stdout"].splitlines()
+    set_by_the_shell = {"PWD", "OLDPWD", "SHLVL", "_"}
+    assert {line.partition("=")[0] for line in lines} - set_by_the_shell == set(DEFAULT_INHERITED_ENV_VARS)
+
+
+async def test_env_adds_variables_and_replaces_them(root):
+    async with open_runtime() as runtime:
+        runtime.register(workspace_tools(root, shell=True, env={"STAGE": "a b", "HOME": "/nowhere"})[-1])
+        result = await runtime.execute(ToolCall("c", "shell", {"command": 'echo "$STAGE" ~; command -v env'}))
+    assert (result.value["stdout"].splitlines()[0], result.value["exit_code"]) == ("a b /nowhere", 0)
+
+
+@pytest.mark.parametrize(
+    "env", [["KEY=tweet"], {"KEY": None}, {"KEY": b"tweet"}, {"KEY=tweet": ""}, {"KEY": "tweet\0"}]
+)
+def test_a_bad_env_is_refused_at_once_and_not_quoted(root, env):
+    with pytest.raises((TypeError, ValueError), match="env") as caught:
+        workspace_tools(root, shell=True, env=env)
+    assert "tweet" not in str(caught.value)

@@ -1,6 +1,7 @@
 """Tools that read, search, change and run commands in one folder."""
 
 import os
+from collections.abc import Mapping
 
 from dsh_sched import ToolDefinition
 
@@ -14,12 +15,18 @@ __all__ = ["workspace_tools"]
 
 
 def workspace_tools(
-    root: str | os.PathLike[str], *, write: bool = False, shell: bool = False, files: bool = False
+    root: str | os.PathLike[str],
+    *,
+    write: bool = False,
+    shell: bool = False,
+    files: bool = False,
+    env: Mapping[str, str] | None = None,
 ) -> list[ToolDefinition]:
     """``read_file``, ``glob`` and ``grep``; with ``write``, also ``write_file`` and ``edit_file``.
 
     The file tools never leave ``root``, which must be a folder. ``shell`` adds a tool that starts there but
-    is not confined: it can do whatever this process can. With ``files``, a program's ``open``, ``pathlib`` and
+    is not confined: it can do whatever this process can. Its commands get a few harmless variables of this
+    process, such as ``PATH``, and those in ``env``. With ``files``, a program's ``open``, ``pathlib`` and
     the like work on the root, each access being a call of ``read_file``, ``glob`` or ``write_file``.
     """
     if not isinstance(write, bool) or not isinstance(shell, bool):
@@ -31,5 +38,5 @@ def workspace_tools(
     if write:
         tools += [write_tool(folder, files=files), edit_tool(folder)]
     if shell:
-        tools.append(shell_tool(folder))
+        tools.append(shell_tool(folder, {} if env is None else env))
     return tools

@@ -28,6 +28,8 @@ from ._root import Root, WorkspaceError
 _KEPT_BYTES = 2**19  # Of each end of each stream.
 _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 0.5
+# All that a command gets of the host's environment. The MCP SDK gives the same to the servers that it starts.
+_INHERITED = ("HOME", "LOGNAME", "PATH", "SHELL", "TERM", "USER")
 
 
 class CommandOutput(TypedDict):
@@ -55,7 +57,9 @@ class _Capture:
         return (self._kept[:_KEPT_BYTES] + gap.encode() + self._kept[_KEPT_BYTES:]).decode(errors="replace")
 
 
-def shell_tool(root: Root) -> ToolDefinition:
+def shell_tool(root: Root, env: Mapping[str, str]) -> ToolDefinition:
+    added = _checked(env)
+
     @tool(
         render=lambda args, value: listing(_shown(value), [f"Exit code {value['exit_code']}."]),
         presentation_meta=lambda args, value: {"exitCode": value["exit_code"]},
@@ -74,7 +78,10 @@ def shell_tool(root: Root) -> ToolDefinition:
             timeout_ms: How long it may run before it is killed.
         """
         deadline = time.monotonic() + timeout_ms / 1000
-        output, finished = _run(command, root.path, lambda: context.signal.aborted or time.monotonic() > deadline)
+        variables = {name: os.environ[name] for name in _INHERITED if name in os.environ} | added
+        output, finished = _run(
+            command, root.path, variables, lambda: context.signal.aborted or time.monotonic() > deadline
+        )
         if not finished and not context.signal.aborted:
             message = "\n".join([f"the command timed out after {timeout_ms} ms and was killed", *_shown(output)])
             raise WorkspaceError(message, code="TOOL_TIMEOUT")
@@ -83,12 +90,27 @@ def shell_tool(root: Root) -> ToolDefinition:
     return shell
 
 
-def _run(command: str, folder: str, must_stop: Callable[[], bool]) -> tuple[CommandOutput, bool]:
+def _checked(env: Mapping[str, str]) -> dict[str, str]:
+    """A copy of ``env``. No error quotes a value, which may be a key."""
+    if not isinstance(env, Mapping):
+        raise TypeError(f"env maps the names of variables to their values, and is not a {type(env).__name__}")
+    for name, value in env.items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise TypeError(f"env holds strings, but {name!r} is set to a {type(value).__name__}")
+        if not name or "=" in name or "\0" in name + value:
+            raise ValueError(f"env cannot set {name.partition('=')[0]!r}: a name has no '=', and nothing has a NUL")
+    return dict(env)
+
+
+def _run(
+    command: str, folder: str, variables: Mapping[str, str], must_stop: Callable[[], bool]
+) -> tuple[CommandOutput, bool]:
     """The output, and whether the command ended by itself."""
     try:
         process = subprocess.Popen(
             [shutil.which("bash") or "/bin/sh", "-c", "--", command],
             cwd=folder,
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
