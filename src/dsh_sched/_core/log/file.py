@@ -10,6 +10,7 @@ answered here as soon as the file takes a write. Other runtimes may have written
 their calls go on. A runtime is known by the prefix that it gives to the ids of all its batches.
 """
 
+import glob
 import os
 import threading
 import weakref
@@ -169,6 +170,13 @@ def split_append(sink: LogSink) -> SplitAppend | None:
     if isinstance(sink, FileLog) and getattr(sink.append, "__func__", None) is FileLog.append and sink._settings.fsync:  # noqa: SLF001
         return SplitAppend(sink._append, sink._sync, sink._give_up)  # noqa: SLF001
     return None
+
+
+def file_patterns(log: FileLog) -> list[str]:
+    """Glob patterns for the files of a log: those that were rotated out of it, and other workers' too."""
+    given = os.path.join(log._folder, log._template)  # noqa: SLF001
+    stems = [glob.escape(path).replace("{pid}", "[0-9]*") for path in (os.path.abspath(given), os.path.realpath(given))]
+    return [stem + ending for stem in stems for ending in ("", ".[0-9]*", ".next")]
 
 
 def _runtime_of(event: Event) -> str | None:

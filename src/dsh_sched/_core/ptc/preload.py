@@ -1,6 +1,7 @@
 """What the entries of ``preload`` stand for. One with a slash is a path, and any other is a name."""
 
 import functools
+import glob
 import importlib.util
 import os
 import re
@@ -44,6 +45,23 @@ def folders_of(modules: Iterable[str]) -> list[str]:
             place = os.path.dirname(spec.origin) if spec.submodule_search_locations else spec.origin
             folders.append(os.path.dirname(os.path.abspath(place)))
     return folders
+
+
+def code_patterns(preload: Iterable[str]) -> list[str]:
+    """Glob patterns for what is preloaded, and for all that an import would take in its place."""
+    patterns = paths_of(preload)
+    for module in modules_of(preload):
+        name = module.partition(".")[0]
+        try:
+            spec = importlib.util.find_spec(name)
+        except ValueError:
+            continue
+        if spec is not None:
+            patterns += map(glob.escape, spec.submodule_search_locations or ())
+        for folder in map(glob.escape, folders_of([name])):
+            patterns += [f"{folder}/{name}", f"{folder}/__pycache__/{name}.*"]
+            patterns += [f"{folder}/{name}{ending}" for ending in (".py", ".pyc", ".so", ".*.so")]
+    return patterns
 
 
 @functools.cache

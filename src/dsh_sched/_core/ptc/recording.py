@@ -102,6 +102,10 @@ class Recording:
         entry: tuple[Any, ...] = ("cancel", frame.number)
         if isinstance(frame, Called):
             entry = ("call", frame.number, frame.name, digest_of(frame.arguments))
+            if self._expected and entry != self._expected[0] and frame.name in ("read_file", "glob"):
+                # A record from 0.1.0 lacks ``peek``, which the file layer adds and which changes no reply.
+                earlier = {key: value for key, value in frame.arguments.items() if key != "peek"}
+                entry = ("call", frame.number, frame.name, digest_of(earlier))
         if not (self._expected or self._is_complete):
             self._append(entry, _ENTRY_BYTES)
             yield frame

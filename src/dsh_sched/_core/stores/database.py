@@ -80,6 +80,9 @@ class Database(abc.ABC):
     exit_delay = 0.0
     """For how many seconds a holder may still seem live after its process has ended."""
 
+    file_patterns: tuple[str, ...] = ()
+    """Glob patterns for the files that the database has on this machine."""
+
     def __init__(self, label: str, lease: float) -> None:
         self.label = label
         self.lease = lease

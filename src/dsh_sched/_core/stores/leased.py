@@ -27,6 +27,7 @@ _TAKE_ATTEMPTS = 4
 class LeasedStore(RunStore):
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.file_patterns = database.file_patterns
         self._commits = GroupCommit(database)
         self._tokens: dict[bytes, int] = {}
         self._stop_renewing: threading.Event | None = None

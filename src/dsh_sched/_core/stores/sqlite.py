@@ -1,6 +1,7 @@
 """Records in a SQLite file, in WAL mode, which the processes of one machine may share."""
 
 import contextlib
+import glob
 import os
 import sqlite3
 import stat
@@ -52,6 +53,8 @@ class SqliteDatabase(Database):
     def __init__(self, path: str, lease: float) -> None:
         super().__init__(path, lease)
         self._path = os.path.realpath(path)
+        companions = ("", "-wal", "-shm", "-journal", "-holder-*", "-lock*")
+        self.file_patterns = (os.path.abspath(path), *(glob.escape(self._path) + ending for ending in companions))
         self._holders = HolderFiles(self._path)
         self._file: os.stat_result | None = None
         self._connection: sqlite3.Connection | None = None
