@@ -236,7 +236,7 @@ async def test_the_calls_that_a_program_leaves_behind_end_their_spans(otel):
     assert otel.paths() == ["run_code", "run_code > hang", "run_code > hang"]
 
 
-async def test_a_span_has_the_exception_that_failed_it_even_when_masked_and_none_that_a_retry_got_past(otel):
+async def test_a_span_has_the_class_and_place_of_its_exception_and_none_that_a_retry_got_past(otel):
     class Unprintable(Exception):
         def __str__(self):
             raise RuntimeError
@@ -257,7 +257,8 @@ async def test_a_span_has_the_exception_that_failed_it_even_when_masked_and_none
         retry(runtime, ["*"], delay_ms=0)
         await runtime.run_batch([ToolCall(name, name) for name in ("crash", "flaky", "odd")])
     (exception,) = exceptions(otel.of("crash"))
-    assert (exception["exception.type"], exception["exception.message"]) == ("ConnectionError", "the database is down")
+    assert exception["exception.type"] == "ConnectionError"
+    assert "the database is down" not in otel.everything()
     assert "in crash" in exception["exception.stacktrace"]
     assert [event.name for event in otel.of("flaky").events] == ["dsh_sched.started", "dsh_sched.ended"] * 2
     assert otel.of("flaky").status.status_code is StatusCode.UNSET
@@ -293,6 +294,17 @@ async def test_content_is_recorded_only_when_asked_for_and_never_past_masking_or
         assert json.loads(otel.of("paid").attributes["gen_ai.tool.call.arguments"])["memo"] == "private-é"
         assert otel.of("paid").attributes["gen_ai.tool.call.result"] == "private-receipt"
         assert otel.of("refused").status.description == "Error: cannot pay for private-refused"
+
+
+async def test_a_call_under_two_instrumented_scopes_has_one_span_and_is_counted_once(otel):
+    async with otel.runtime(double) as runtime:
+        agent = runtime.agent("watched")
+        instrument(agent, include_content=True, **otel.providers)
+        await agent.execute(ToolCall("below", "double", {"n": 1}))
+        await runtime.execute(ToolCall("above", "double", {"n": 1}))
+    assert otel.of("below").attributes["gen_ai.tool.call.result"] == "2"
+    assert "gen_ai.tool.call.result" not in otel.of("above").attributes
+    assert [point.count for point in otel.metric().data.data_points] == [2]
 
 
 async def test_a_suspended_call_has_a_span_that_is_no_error_and_another_when_it_resumes(otel):

@@ -4,6 +4,8 @@ A span follows its call's activity, since that alone tells of every call: it sta
 in the caller's context, and ends at ``committed`` or ``suspended``. The other listeners add what activity leaves
 out. Each call has a copy of the context variables that ends with it, so a span that is made current there is
 never detached.
+
+No span gets an exception's message. With content, a failure's text is the one that the model gets.
 """
 
 import json
@@ -14,7 +16,7 @@ from importlib.metadata import version
 
 import attrs
 
-from dsh_sched import Activity, PreToolDecision, Scope, ToolError, ToolExecution, ToolExecutionResult
+from dsh_sched import Activity, PreToolDecision, Scope, ToolExecution, ToolExecutionResult
 
 from ._extras import needs_extra
 
@@ -27,6 +29,8 @@ _BUCKETS = [0.01 * 2**step for step in range(14)]  # As the conventions advise.
 _OTHER = "_OTHER"
 _MAX_NAME = 200
 _CURRENT_CALL = context.create_key("dsh_sched.call")
+# By the providers and the call's uid, so that a call has one span even if several scopes above it are instrumented.
+_open_spans: dict[tuple[object, str], "_OpenSpan"] = {}
 
 
 def instrument(
@@ -50,7 +54,8 @@ def instrument(
         description="The time from a tool call's submission to its result.",
         explicit_bucket_boundaries_advisory=_BUCKETS,
     )
-    return _Tracing(scope, tracer, durations, include_content).dispose
+    providers = (tracer_provider or trace.get_tracer_provider(), meter_provider or metrics.get_meter_provider())
+    return _Tracing(scope, providers, tracer, durations, include_content).dispose
 
 
 @attrs.define(eq=False)
@@ -59,6 +64,7 @@ class _OpenSpan:
     uid: str
     tool_name: str  # For the metric.
     start_ns: int
+    include_content: bool
     is_described: bool = False
     errors: list[tuple[int, BaseException]] = attrs.Factory(list)  # Of the latest attempt, each with its time.
 
@@ -68,7 +74,10 @@ class _OpenSpan:
 
 
 class _Tracing:
-    def __init__(self, scope: Scope, tracer: trace.Tracer, durations: metrics.Histogram, include_content: bool) -> None:
+    def __init__(
+        self, scope: Scope, providers: object, tracer: trace.Tracer, durations: metrics.Histogram, include_content: bool
+    ) -> None:
+        self._providers = providers
         self._tracer = tracer
         self._durations = durations
         self._include_content = include_content
@@ -97,7 +106,7 @@ class _Tracing:
         if call is None:
             return
         if activity.kind in ("committed", "suspended"):
-            del self._open[activity.uid]
+            del self._open[activity.uid], _open_spans[self._providers, activity.uid]
             self._leave_if_done()
             self._end(call, activity.result)
         elif activity.kind != "progress":
@@ -124,6 +133,10 @@ class _Tracing:
             self._describe(self._open[execution.uid], execution)
 
     def _start(self, activity: Activity) -> None:
+        key = (self._providers, activity.uid)
+        if key in _open_spans:
+            _open_spans[key].include_content |= self._include_content
+            return
         name = _exportable(activity.name[:_MAX_NAME])
         attributes = {
             "gen_ai.operation.name": "execute_tool",
@@ -138,7 +151,9 @@ class _Tracing:
         span = self._tracer.start_span(
             f"execute_tool {name}", self._parent_context(activity), attributes=attributes, start_time=start_ns
         )
-        self._open[activity.uid] = _OpenSpan(span, activity.uid, name, start_ns)
+        self._open[activity.uid] = _open_spans[key] = _OpenSpan(
+            span, activity.uid, name, start_ns, self._include_content
+        )
 
     def _parent_context(self, activity: Activity) -> context.Context | None:
         """The current one, unless a nested call is submitted from outside its parent's body."""
@@ -157,7 +172,7 @@ class _Tracing:
             call.tool_name = _OTHER
         elif call.span.is_recording():
             call.span.set_attribute("gen_ai.tool.description", _exportable(definition.description))
-            if self._include_content and execution.arguments is not None:
+            if call.include_content and execution.arguments is not None:
                 arguments = json.dumps(execution.masked_arguments, ensure_ascii=False)
                 call.span.set_attribute("gen_ai.tool.call.arguments", _exportable(arguments))
 
@@ -170,26 +185,24 @@ class _Tracing:
             cause = _type_name(call.errors[0][1]) if call.errors else _OTHER
             dimensions["error.type"] = _exportable(result.error.info.code) if result.error.info else cause
             span.set_attribute("error.type", dimensions["error.type"])
-            span.set_status(trace.StatusCode.ERROR, _exportable(result.text) if self._include_content else None)
+            span.set_status(trace.StatusCode.ERROR, _exportable(result.text) if call.include_content else None)
             if span.is_recording():
                 for time_ns, error in call.errors:
-                    span.add_event("exception", self._exception_attributes(error), time_ns)
-        elif self._include_content and span.is_recording():
+                    span.add_event("exception", _exception_attributes(error), time_ns)
+        elif call.include_content and span.is_recording():
             # The text, as the value would go round whatever policy has redacted or spilled.
             span.set_attribute("gen_ai.tool.call.result", _exportable(result.text))
         span.end(end_ns)
         self._durations.record((end_ns - call.start_ns) / 1e9, dimensions, trace.set_span_in_context(span))
 
-    def _exception_attributes(self, error: BaseException) -> dict[str, str]:
-        """A `ToolError`'s words are content: they are the call's result, and may quote arguments or output."""
-        report = traceback.TracebackException.from_exception(error)  # It copes with a broken __str__.
-        attributes = {"exception.type": _type_name(error)}
-        if self._include_content or not isinstance(error, ToolError):
-            attributes["exception.message"] = _exportable(str(report))
-            attributes["exception.stacktrace"] = _exportable("".join(report.format()))
-        else:
-            attributes["exception.stacktrace"] = _exportable("".join(report.stack.format()))
-        return attributes
+
+def _exception_attributes(error: BaseException) -> dict[str, str]:
+    """Its class and where it was raised. Its message may hold a key, and so may a line of source."""
+    frames = [
+        f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}\n'
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    return {"exception.type": _type_name(error), "exception.stacktrace": _exportable("".join(frames))}
 
 
 def _type_name(error: BaseException) -> str:
