@@ -20,6 +20,7 @@ from ..stores.interface import RunHold, RunStore
 from ..tools.definition import value_violations
 from ..values.json import TooMuchWork
 from ..values.large import HostFreezer
+from ..values.pending import Pending
 from .answers import Answer, Answers, Resolve, answer_to_json, check_answer
 from .collector import DurableCollector, check_calls, recorded_calls
 from .history import History, Question
@@ -92,9 +93,11 @@ class Runs:
         checked_signal(signal)
         async with self._holding(site, run_id, create=not answers) as run:
             collector = self._begin(site, rules, signal, run, answers)
+            record = collector.batch.record = _OpenRecord(site, run)
             async with self._drivers.open(collector.driver):
                 yield collector.batch
-                collector.end_list()
+                if not record.is_kept_open:
+                    collector.end_list()
 
     async def listing(self, site: Site) -> list[RunInfo]:
         store, scope = self._usable_store(), store_scope("run", site.path)
@@ -185,10 +188,34 @@ class Runs:
     def _begin(
         self, site: Site, rules: Rules, signal: AbortSignal | None, run: Run, answers: Answers | None
     ) -> DurableCollector:
-        for question, answer in _new_answers(site, run, answers):
-            run.note({"type": "answer", "id": question.id, "answer": answer_to_json(answer)})
+        _take_answers(site, run, answers)
         run.begin(ordered=rules.ordered, stop_on_error=rules.stop_on_error)
         return DurableCollector(site, rules, signal, run)
+
+
+class _OpenRecord:
+    """The `BatchRecord` of a run that this runtime holds."""
+
+    def __init__(self, site: Site, run: Run) -> None:
+        self.calls = recorded_calls(run)
+        self.takes_more = not run.history.is_closed
+        self.is_kept_open = False
+        self._site = site
+        self._run = run
+
+    def pending(self) -> list[Pending]:
+        return [question.pending() for question in self._run.history.needed_questions()]
+
+    def answer(self, answers: Answers) -> None:
+        _take_answers(self._site, self._run, answers)
+
+    def keep_open(self) -> None:
+        self.is_kept_open = True
+
+
+def _take_answers(site: Site, run: Run, answers: Answers | None) -> None:
+    for question, answer in _new_answers(site, run, answers):
+        run.note({"type": "answer", "id": question.id, "answer": answer_to_json(answer)})
 
 
 def _check_run_id(run_id: object) -> None:

@@ -3,7 +3,8 @@
 import concurrent.futures
 import contextvars
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
 
 import attrs
 
@@ -56,6 +57,25 @@ class CallHandle:
         return outcome
 
 
+class BatchRecord(Protocol):
+    """The record of an open durable batch, for an adapter whose framework brings a turn's calls back one by one."""
+
+    calls: list[ToolCall]
+    """The calls that the run had when the batch opened. They are submitted again first, in this order."""
+
+    takes_more: bool
+    """Whether calls may be submitted after those."""
+
+    def pending(self) -> list[Pending]:
+        """What the run waits for at this moment, whether or not those calls have been submitted again."""
+
+    def answer(self, answers: Mapping[str, Any]) -> None:
+        """Take answers, as ``answers=`` does. They reach the calls that are submitted afterwards."""
+
+    def keep_open(self) -> None:
+        """Let the block end with recorded calls left out, and let a later block add calls."""
+
+
 class Batch:
     """Calls that share a pool and an order. Its lists fill as calls commit; an unordered batch keeps none.
 
@@ -71,6 +91,7 @@ class Batch:
         self.concluded = False
         self.suspended = False
         self.pending: list[Pending] = []
+        self.record: BatchRecord | None = None  # Only from `open_batch`, with a ``run_id``.
         self._submit = submit
         self._is_aborted = is_aborted
 
