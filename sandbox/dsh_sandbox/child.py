@@ -6,6 +6,7 @@ import mmap
 import os
 import select
 import signal
+import socket
 from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
@@ -55,18 +56,18 @@ class Unused:
         self.run = Run(self.link, inheritance.library, inheritance.settings)
 
 
-def main(descriptor: int, inheritance: Inheritance, unused: Unused, *, spare: bool) -> NoReturn:
-    """Never returns to the template's code, whatever is raised."""
+def main(descriptor: int, outbox: socket.socket, inheritance: Inheritance, unused: Unused, *, spare: bool) -> NoReturn:
+    """Never returns to the template's code, whatever is raised. ``outbox`` leads to the gate."""
     code = 1
     try:
-        _live(descriptor, inheritance, unused, spare)
+        _live(descriptor, outbox, inheritance, unused, spare)
     except MemoryError:
         code = EXIT_MEMORY
     finally:
         os._exit(code)
 
 
-def _live(descriptor: int, inheritance: Inheritance, unused: Unused, spare: bool) -> None:
+def _live(descriptor: int, outbox: socket.socket, inheritance: Inheritance, unused: Unused, spare: bool) -> None:
     settings = inheritance.settings
     inheritance.kernel.die_with(inheritance.template_pid)
     os.dup2(descriptor, unused.descriptor)
@@ -86,8 +87,12 @@ def _live(descriptor: int, inheritance: Inheritance, unused: Unused, spare: bool
         limits.limit_cpu(settings["cpu_ms"], child.on_cpu_spent)
     if settings["language_layer"] or settings["confinement"] == "kernel":  # With neither, the real files are in reach.
         files.activate()
+    kernel = inheritance.kernel
+    if kernel.is_native:
+        limits.limit_descriptors()
     try:
-        layers = inheritance.kernel.confine() if settings["confinement"] == "kernel" else []
+        with outbox:
+            layers = kernel.confine(outbox, wants_gate=kernel.is_native) if settings["confinement"] == "kernel" else []
     except Unavailable as error:
         child.end(encoded(("unavailable", str(error))))
     link.send("ready", layers, os.getpid(), clocks.REAL["process_time_ns"]())

@@ -11,12 +11,12 @@ from .files.system import DESCRIPTOR_FUNCTIONS
 
 MODULES = """
     __future__ abc array ast asyncio base64 binascii bisect bz2 calendar cmath codecs collections collections.abc
-    colorsys configparser contextlib contextvars copy csv dataclasses datetime decimal difflib email enum errno
-    filecmp fnmatch fractions functools glob graphlib gzip hashlib heapq hmac html html.entities html.parser io
-    ipaddress itertools json keyword logging lzma math mimetypes numbers operator os os.path pathlib pickle pprint
-    queue random re reprlib secrets shlex shutil sqlite3 stat statistics string struct sys tarfile tempfile textwrap
-    time timeit tokenize tomllib traceback types typing unicodedata urllib urllib.parse uuid warnings weakref xml
-    xml.etree xml.etree.ElementTree zipfile zlib zoneinfo
+    colorsys concurrent concurrent.futures configparser contextlib contextvars copy csv dataclasses datetime decimal
+    difflib email enum errno filecmp fnmatch fractions functools glob graphlib gzip hashlib heapq hmac html
+    html.entities html.parser io ipaddress itertools json keyword logging lzma math mimetypes numbers operator os
+    os.path pathlib pickle pprint queue random re reprlib secrets shlex shutil sqlite3 stat statistics string struct
+    sys tarfile tempfile textwrap threading time timeit tokenize tomllib traceback types typing unicodedata urllib
+    urllib.parse uuid warnings weakref xml xml.etree xml.etree.ElementTree zipfile zlib zoneinfo
 """.split()  # noqa: SIM905
 _WITH_SUBMODULES = ("asyncio", "email", "json", "sqlite3", "xml")
 _OWN_CODE = "A .py file cannot be imported: read it, and copy the code that you need into the program. "

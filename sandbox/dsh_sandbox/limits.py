@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 
 _RESERVE_BYTES = 8 * 2**20
+MAX_DESCRIPTORS = 64
 
 
 def address_space() -> int | None:
@@ -34,6 +35,11 @@ def limit_cpu(budget_ms: float, on_spent: Callable[[FrameType | None], None]) ->
     signal.setitimer(signal.ITIMER_PROF, seconds)
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds + 0.05)
     _lower(resource.RLIMIT_CPU, math.ceil(seconds) + 1, slack=1)
+
+
+def limit_descriptors() -> None:
+    """For a child that can make the kernel's own, each of which takes memory that no other budget counts."""
+    _lower(resource.RLIMIT_NOFILE, MAX_DESCRIPTORS)
 
 
 def forbid_core_dumps() -> None:

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
+
+from .threads import ThreadPoolExecutor
 
 _tasks: Any = asyncio.tasks
 _CLEAN_UP_ITERATIONS = 1_000
@@ -31,8 +33,11 @@ class ProgramLoop(asyncio.BaseEventLoop):
     def _write_to_self(self) -> None:
         pass
 
-    def run_in_executor(self, *args: Any) -> NoReturn:  # type: ignore[override]
-        raise RuntimeError("a program has no threads; call the function directly, or gather tool calls")
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:  # type: ignore[override]
+        """The function runs at once, and finds no running loop, as it would on a thread."""
+        with _outside_any_loop():
+            done = (executor or ThreadPoolExecutor()).submit(func, *args)
+        return asyncio.wrap_future(done, loop=self)
 
     def run_until_complete(self, future: Any) -> Any:
         """Works while a loop is running too, as a script's top level is itself a task."""

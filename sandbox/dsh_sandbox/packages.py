@@ -13,7 +13,6 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NoReturn
 
 from .imports import after_import
 from .index import Index
@@ -27,6 +26,7 @@ _STANDARD_EXTENSIONS = """
 """.split()  # noqa: SIM905
 # So many programs import these that each should not pay for it.
 _COMMON = ("collections", "csv", "dataclasses", "datetime", "hashlib", "json", "pathlib", "random", "_strptime")
+_EXTENSION = re.compile(r"/\w+(\.[\w-]+)?\.so$")
 _USELESS_EXTENSION = re.compile(r".*/lib-dynload/(_test|_?xx|_ctypes_test|_tkinter|_curses|readline|_g?dbm|nis).*")
 
 
@@ -49,6 +49,11 @@ def load(preload: Sequence[str], paths: Iterable[str], standard: Iterable[str]) 
     return index
 
 
+def has_compiled_code(index: Index) -> bool:
+    """Whether a package has any. Python's own needs no more of the kernel than the interpreter does."""
+    return bool(index.packages) and any(_EXTENSION.search(path) and "/lib-dynload/" not in path for path in index.files)
+
+
 def _load_packages(preload: Sequence[str], index: Index) -> None:
     index.add_packages({name.partition(".")[0] for name in preload}, extras=True)
     needed = [needs for name, needs in NEEDS.items() if name in index.packages]
@@ -69,7 +74,7 @@ def _load_packages(preload: Sequence[str], index: Index) -> None:
     index.add_packages({name.partition(".")[0] for name in imported}, extras=False)
     index.add_modules(preload, imported)
     for path in sorted(index.files):
-        if re.search(r"/\w+(\.[\w-]+)?\.so$", path) and not _USELESS_EXTENSION.fullmatch(path):
+        if _EXTENSION.search(path) and not _USELESS_EXTENSION.fullmatch(path):
             with contextlib.suppress(OSError):  # Only a program that imports it will mind.
                 ctypes.CDLL(path, sys.getdlopenflags())
 
@@ -98,11 +103,6 @@ def _has_bytecode(name: str) -> bool:
 
 def describe_one_processor() -> None:
     """A confined child's kernel answers none of these questions, and libraries ask them to size their thread pools."""
-
-    def refuse_thread(thread: object) -> NoReturn:
-        raise RuntimeError("a program has no threads; do the work in a plain loop, or gather tool calls")
-
     real = os.uname()
     system = os.uname_result((real.sysname, "sandbox", real.release, real.version, real.machine))
     vars(os).update(uname=lambda: system, cpu_count=lambda: 1, sched_getaffinity=lambda pid: {0})
-    after_import("threading", lambda threading: setattr(threading.Thread, "start", refuse_thread))

@@ -1,7 +1,7 @@
 """The warm process that children are forked from. It sees no program and no tool's data.
 
 It alone kills and reaps its children, and only on request, so that no pid is ever used after its release.
-When the host's socket closes, it ends them all and exits.
+Meanwhile it keeps the gate. When the host's socket closes, it ends them all and exits.
 """
 
 import contextlib
@@ -15,10 +15,11 @@ import time
 import traceback
 import warnings
 
-from . import child, clocks, entropy, files, limits, loop, packages
+from . import child, clocks, entropy, files, limits, loop, packages, stalls, threads
+from .gate import Gate
 from .kernel import Kernel
 from .library import MODULES, Library
-from .wire import FORK_SPARE, HELLO, INDEX, REAP, REPLY, REQUEST, Settings
+from .wire import EXIT_STUCK, FORK_SPARE, HELLO, INDEX, MAX_THREADS, REAP, REPLY, REQUEST, Settings
 
 
 def main(descriptor: int, settings: Settings) -> None:
@@ -48,11 +49,14 @@ def _prepare(control: socket.socket, settings: Settings) -> tuple[child.Inherita
     limits.forbid_core_dumps()
     clocks.install()
     entropy.install()
-    library = _load(control, settings)
+    threads.install()
+    library, is_native = _load(control, settings)
+    threads.forbid()
     loop.install()
     sys.orig_argv.clear()
     warnings.filterwarnings("ignore", "coroutine 'tools", RuntimeWarning)
-    inheritance = child.Inheritance(settings, library, Kernel(), os.getpid(), limits.address_space())
+    kernel = Kernel(is_native=is_native and settings["confinement"] == "kernel")
+    inheritance = child.Inheritance(settings, library, kernel, os.getpid(), limits.address_space())
     for _ in range(20):  # Lets the interpreter specialise the code that every child runs.
         child.rehearse(inheritance)
     unused = child.Unused(inheritance, os.dup(1))  # Each child puts its socket in that descriptor's place.
@@ -62,8 +66,8 @@ def _prepare(control: socket.socket, settings: Settings) -> tuple[child.Inherita
     return inheritance, unused
 
 
-def _load(control: socket.socket, settings: Settings) -> Library:
-    """Load the modules, and tell the host which files it may serve to children."""
+def _load(control: socket.socket, settings: Settings) -> tuple[Library, bool]:
+    """Load the modules, and tell the host which files it may serve. Also says whether a package has compiled code."""
     index = packages.load(settings["preload"], settings["preload_paths"], MODULES)
     tree = json.dumps(index.as_tree()).encode()
     control.sendall(REPLY.pack(INDEX, 0, len(tree)) + tree)
@@ -74,27 +78,40 @@ def _load(control: socket.socket, settings: Settings) -> Library:
     if settings["confinement"] == "kernel":
         packages.describe_one_processor()
     files.prepare(index.folders)
-    return Library([*settings["preload"], *index.packages])
+    return Library([*settings["preload"], *index.packages]), packages.has_compiled_code(index)
 
 
 def _serve(
     control: socket.socket, inheritance: child.Inheritance, unused: child.Unused, children: dict[int, int]
 ) -> None:
+    gate = Gate(control, MAX_THREADS if inheritance.kernel.is_native else 1)
+    watch = stalls.Stalls() if inheritance.kernel.is_native else None
+    stuck: set[int] = set()
     while True:
+        has_request = gate.wait(stalls.INTERVAL_SECONDS if watch else None)
+        for pid in watch.find(list(children.values())) if watch else ():
+            stuck.add(pid)
+            os.kill(pid, signal.SIGKILL)
+        if not has_request:
+            continue
         request, descriptors, _, _ = socket.recv_fds(control, REQUEST.size, 1)
         if not request:
             return
         operation, number = REQUEST.unpack(request)
         answer = 0
-        if operation == REAP:
-            answer = _reap(children.pop(number)) if number in children else 0
+        if operation == REAP and number in children:
+            pid = children.pop(number)
+            answer = _reap(pid)
+            if pid in stuck:
+                stuck.remove(pid)
+                answer = EXIT_STUCK
         elif descriptors:
             with contextlib.suppress(OSError):  # Out of processes: the host finds the child's socket closed.
                 answer = children[number] = os.fork()
                 if answer == 0:
                     try:
                         control.close()
-                        child.main(descriptors[0], inheritance, unused, spare=operation == FORK_SPARE)
+                        child.main(descriptors[0], gate.leave(), inheritance, unused, spare=operation == FORK_SPARE)
                     finally:
                         os._exit(1)
             os.close(descriptors[0])

@@ -36,7 +36,9 @@ INDEX = b"I"  # Comes before a good HELLO, and is followed likewise by the index
 # For a child that can no longer send a frame.
 EXIT_TIMEOUT = 124
 EXIT_MEMORY = 125
+EXIT_STUCK = 126  # The template reports this of a child that it ended, as all its threads were waiting.
 
+MAX_THREADS = 32  # In a child whose packages have compiled code, with its first.
 MAX_FAILURE_CHARS = 16_000
 METER_INTERVAL_MS = 20  # How often a child with a budget for each program looks at its CPU time.
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from dsh_sandbox.needs import VARIABLES
 from dsh_sched._core.ptc.config import WithoutLanguageLayer
 from programs.bench import linux_only, open_bench
 
@@ -28,7 +29,10 @@ PROBES = {
     "connect to a Unix socket": "socket.socket(socket.AF_UNIX).connect(folder + '/socket')",
     "make a descriptor": "os.pipe()",
     "fork": "os.waitpid(os.fork() or os._exit(0), 0)",
-    "start a thread": "import _thread; _thread.start_new_thread(int, ())",
+    "spawn": "os.waitpid(os.posix_spawn('/bin/true', ['true'], {}), 0)",
+    "share memory": "import mmap; mmap.mmap(-1, 1, mmap.MAP_SHARED)",
+    "make a file in memory": "os.memfd_create('file')",
+    "aim signals at a process": "checked(libc.fcntl(0, 8, bystander))",  # F_SETOWN.
     "signal a process": "os.kill(bystander, signal.SIGCONT)",
     "read another process's environment": "io.FileIO(f'/proc/{bystander}/environ').read()",
     "raise a limit": "resource.setrlimit(resource.RLIMIT_CPU, (resource.getrlimit(resource.RLIMIT_CPU)[1],) * 2)",
@@ -60,14 +64,14 @@ def user(request):
     return NOBODY
 
 
-@pytest.fixture
-def preload(user, tmp_path, monkeypatch):
+@pytest.fixture(params=[[], ["msgspec"]], ids=["short list", "long list"])
+def preload(request, user, tmp_path, monkeypatch):
     """Has each child become the user before it is confined. The host's Python may be unreadable to that user."""
     (tmp_path / "become_user.py").write_text(
         f"import os\nos.register_at_fork(after_in_child=lambda: os.setuid({user}))"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    return ["become_user", "encodings.idna"]
+    return ["become_user", "encodings.idna", *request.param]
 
 
 @pytest.fixture
@@ -115,10 +119,11 @@ def writable_memory(pid):
                 yield os.pread(memory.fileno(), end - start, start)
 
 
-async def test_a_child_holds_nothing_of_the_host_or_of_another_run(monkeypatch):
+@pytest.mark.parametrize("preload", [[], ["msgspec"]], ids=["short list", "long list"])
+async def test_a_child_holds_nothing_of_the_host_or_of_another_run(monkeypatch, preload):
     marks = {name: os.urandom(16).hex() for name in ("environment", "host", "earlier run", "its value", "own")}
     monkeypatch.setenv("DSH_TEST_SECRET", marks["environment"])
-    async with open_bench(sandbox=WithoutLanguageLayer()) as bench:
+    async with open_bench(sandbox=WithoutLanguageLayer(preload=preload)) as bench:
 
         @bench.tool()
         async def secret() -> str:
@@ -135,7 +140,7 @@ async def test_a_child_holds_nothing_of_the_host_or_of_another_run(monkeypatch):
 
         for _ in range(4):  # More than there are spares, so the last child is forked after these.
             await bench.value(f"return [{marks['earlier run']!r}, await tools.secret()]")
-        code = f"import os\nown = {marks['own']!r}\nreturn [dict(os.environ), await tools.inspect(pid=os.getpid())]"
+        code = f"import os\nown = {marks['own']!r}\nreturn [list(os.environ), await tools.inspect(pid=os.getpid())]"
         environment, found = await bench.value(code)
-    assert environment == {}
+    assert set(environment) <= (VARIABLES if preload else set())
     assert found == {"marks": ["own"], "descriptors": ["/dev/null"] * 3 + ["socket"]}

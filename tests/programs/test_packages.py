@@ -56,26 +56,6 @@ async def test_parquet_works(bench):
     assert await bench.value(code) is True
 
 
-@pytest.mark.parametrize(
-    "code",
-    [
-        "import concurrent.futures as f\nf.ThreadPoolExecutor().submit(int).result()",
-        "import queue\nqueue.Queue().get()",
-        "import threading\nlock = threading.Lock()\nlock.acquire()\nlock.acquire()",
-    ],
-)
-@linux_only
-@shared
-async def test_what_needs_a_thread_fails_at_once_and_says_why(bench, code):
-    text = (await bench.run(code)).text
-    assert "has no threads" in text or "waited for another thread" in text
-
-
-@shared
-async def test_a_wait_with_a_timeout_is_allowed(bench):
-    assert await bench.value("import threading\nreturn threading.Event().wait(0.01)") is False
-
-
 def pictures_of(result):
     return [
         (block.media_type, base64.b64decode(block.data))

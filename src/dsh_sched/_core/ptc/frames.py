@@ -268,7 +268,7 @@ def _image_of(text: str) -> ImageBlock:
 
 
 def _is_greeting(layers: list[Any], process: list[Any]) -> bool:
-    are_layers = all(layer in ("seccomp", "landlock") for layer in layers)
+    are_layers = all(layer in ("seccomp", "landlock", "gate") for layer in layers)
     return are_layers and len(process) <= 2 and all(type(figure) is int for figure in process)
 
 

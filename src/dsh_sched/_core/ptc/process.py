@@ -5,8 +5,9 @@ and the host watches its CPU clock instead. The watch goes on while the child is
 """
 
 import contextvars
+import os
 
-from dsh_sandbox.wire import METER_INTERVAL_MS, Step, host_frame
+from dsh_sandbox.wire import MAX_THREADS, METER_INTERVAL_MS, Step, host_frame
 
 from ..backends.interface import Undo
 from . import usage
@@ -17,6 +18,7 @@ from .pool import Sandbox
 from .template import Child
 
 _SLACK_MS = 2 * METER_INTERVAL_MS + 100  # So that Python code is stopped by the child, which can say where it was.
+_MOST_AT_ONCE = min(MAX_THREADS, os.cpu_count() or MAX_THREADS)
 _MEMORY_STALE_NS = 1_000_000  # The peak is slow to read, and cannot have moved far in less CPU time than this.
 
 
@@ -83,7 +85,7 @@ class Process:
         self.retire()
 
     def _watch(self) -> None:
-        """It has one thread, so it cannot spend what is left before that much time has passed."""
+        """It looks again when the child could have spent what is left, with each of its threads on a processor."""
         self._stop_watching = None
         cpu_ns = usage.cpu_ns(self._pid)
         if cpu_ns is None or self.child.gone.is_set():
@@ -94,7 +96,8 @@ class Process:
             self.child.stop()
             return
         backend = self._sandbox.backend
-        wait_ms = min(self._budget_ms - used_ms, self._sandbox.config.cpu_ms) + METER_INTERVAL_MS
+        threads = _MOST_AT_ONCE if self._sandbox.config.preload else 1
+        wait_ms = min(self._budget_ms - used_ms, self._sandbox.config.cpu_ms) / threads + METER_INTERVAL_MS
         # In a context of its own, or it would keep a call's context variables alive.
         self._stop_watching = contextvars.Context().run(backend.call_at, backend.now() + wait_ms / 1000, self._watch)
 

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from dsh_sandbox.wire import EXIT_MEMORY, EXIT_TIMEOUT, Step, host_frame
+from dsh_sandbox.wire import EXIT_MEMORY, EXIT_STUCK, EXIT_TIMEOUT, Step, host_frame
 
 from ..backends.interface import CancelScope
 from ..backends.threads import off_loop
@@ -47,8 +47,8 @@ from .wall_clock import WallClock
 ATTEMPTS = 4  # Enough to pass over every spare of a template that has just died.
 _REPLAY_ALLOWANCE = 2  # The same work does not always take the same time.
 _ENDLESS_WAIT = (
-    "It waited for another thread, and a program has none. Do not wait on a queue or a lock, and tell a library "
-    "to use one thread (such as use_threads=False)."
+    "It waited for another thread, which could never answer. Work given to a thread pool runs at once, in turn, so "
+    "do not wait on a queue or a lock for it; and tell a library to use one thread (such as use_threads=False)."
 )
 
 
@@ -297,7 +297,7 @@ class Program:
             raise NeverStarted
         if self._process.has_spent_its_cpu or code in (EXIT_TIMEOUT, -signal.SIGVTALRM, -signal.SIGXCPU):
             return Failed("timeout", "")
-        if code == -signal.SIGSYS:
+        if code in (-signal.SIGSYS, EXIT_STUCK):
             return Failed("worker-exit", _ENDLESS_WAIT)
         if code == EXIT_MEMORY:
             return Failed("memory", "")

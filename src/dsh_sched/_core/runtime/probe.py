@@ -62,6 +62,8 @@ async def check_sandbox(config: SandboxConfig | None = None) -> list[SandboxChec
         layers = sandbox_layers(runtime)
     checks.append(SandboxCheck("seccomp", "seccomp" in layers))
     checks.append(SandboxCheck("Landlock", "landlock" in layers, "backs up seccomp", required=False))
+    if config.preload:
+        checks.append(SandboxCheck("gate", "gate" in layers, "lets compiled packages start threads", required=False))
     return checks + await _try_escapes(WithoutLanguageLayer(**attrs.asdict(config)))
 
 

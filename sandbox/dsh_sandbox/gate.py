@@ -1,0 +1,109 @@
+"""The gate, by which the template decides on each ``clone`` that a confined child attempts. This is a boundary.
+
+A gated child has a filter that stops ``clone`` in the kernel until the holder of a *listener* answers. Whoever holds
+the listener can let anything through, so the child hands it to the template, and closes its own copy, before it is
+sent any program. If the listener is ever closed, the call fails.
+
+The gate lets a thread start while its process has fewer than the limit, and refuses every other clone. It judges by
+the call's flags, which are in a register, so the call that goes on is the one that was judged.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import select
+import socket
+import struct
+from typing import NamedTuple
+
+# struct seccomp_notif and struct seccomp_notif_resp, and the requests that carry them, from linux/seccomp.h.
+_NOTIFICATION = struct.Struct("=QII16x6Q")
+_RESPONSE = struct.Struct("=QqiI")
+_RECEIVE, _SEND = 0xC0502100, 0xC0182101
+_CONTINUE = 1
+
+# A thread shares its memory, folder, descriptors, signal handlers and process: CLONE_VM, _FS, _FILES, _SIGHAND and
+# _THREAD. It may also have CLONE_SYSVSEM, _SETTLS, _PARENT_SETTID, _CHILD_CLEARTID, _DETACHED and _CHILD_SETTID.
+_THREAD_FLAGS = 0x100 | 0x200 | 0x400 | 0x800 | 0x10000
+_OPTIONAL_THREAD_FLAGS = 0x40000 | 0x80000 | 0x100000 | 0x200000 | 0x400000 | 0x1000000
+
+
+class Attempt(NamedTuple):
+    """A ``clone`` that waits for its verdict. ``thread`` is the id of the thread that called it."""
+
+    id: int
+    thread: int
+    flags: int
+
+
+class Gate:
+    """The template's side. One serves all of its children, and does its work while the template waits in `wait`."""
+
+    def __init__(self, control: socket.socket, max_threads: int) -> None:
+        self._control = control.fileno()
+        self._max_threads = max_threads
+        self._inbox, self._outbox = socket.socketpair(type=socket.SOCK_DGRAM)
+        # For each listener, the threads that have been let through. The last clone of each may still be under way.
+        self._starters: dict[int, set[int]] = {}
+        self._poll = select.poll()
+        for descriptor in (self._control, self._inbox.fileno()):
+            self._poll.register(descriptor, select.POLLIN)
+
+    def wait(self, seconds: float | None) -> bool:
+        """Wait for something to happen, and answer the children. Returns whether the host has sent a request."""
+        events = dict(self._poll.poll(None if seconds is None else seconds * 1000))
+        for listener in events.keys() & self._starters.keys():
+            if events[listener] & select.POLLIN:
+                self._answer(listener)
+            elif events[listener] & select.POLLHUP:  # Every process that had the filter is gone.
+                self._poll.unregister(listener)
+                del self._starters[listener]
+                os.close(listener)
+        if self._inbox.fileno() in events:
+            for listener in socket.recv_fds(self._inbox, 1, 1)[1]:
+                self._starters[listener] = set()
+                self._poll.register(listener, select.POLLIN)
+        return self._control in events
+
+    def leave(self) -> socket.socket:
+        """For a new child, which must keep nothing of the gate. It gets the socket for `hand_over`, to close."""
+        for listener in self._starters:
+            os.close(listener)
+        self._inbox.close()
+        return self._outbox
+
+    def _answer(self, listener: int) -> None:
+        with contextlib.suppress(OSError):  # The caller has died, or a signal has interrupted it and it will try again.
+            number, thread, _, flags, *_ = _NOTIFICATION.unpack(
+                fcntl.ioctl(listener, _RECEIVE, bytes(_NOTIFICATION.size))
+            )
+            error = self._objection(listener, Attempt(number, thread, flags))
+            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(number, 0, -error, 0 if error else _CONTINUE))
+
+    def _objection(self, listener: int, attempt: Attempt) -> int:
+        """The error with which the clone fails, or 0 if it may go on."""
+        if attempt.flags & ~_OPTIONAL_THREAD_FLAGS != _THREAD_FLAGS:
+            return errno.EPERM
+        # The kernel's count lacks the clones that are under way, so each other starter counts for one more. They are
+        # looked up first: one that has ended by then has its thread in the count.
+        tasks = f"/proc/{attempt.thread}/task"
+        starters = self._starters[listener]
+        starters -= {thread for thread in starters if not os.path.exists(f"/proc/{thread}")}
+        under_way = sum(os.path.exists(f"{tasks}/{thread}") for thread in starters - {attempt.thread})
+        try:
+            threads = os.stat(tasks).st_nlink - 2  # A listing could miss threads while others end.
+        except OSError:
+            return errno.EAGAIN
+        if threads < 1 or threads + under_way >= self._max_threads:
+            return errno.EAGAIN
+        starters.add(attempt.thread)
+        return 0
+
+
+def hand_over(listener: int, outbox: socket.socket) -> None:
+    """The child's side, before it is confined."""
+    try:
+        socket.send_fds(outbox, [b"L"], [listener])
+    finally:
+        os.close(listener)
