@@ -14,6 +14,7 @@ from dsh_sched.log import FileLog
 
 ROOT = Path(__file__).parents[2]
 VERSION_1 = Path(__file__).with_name("version-1.jsonl")
+RESUMED_1 = Path(__file__).with_name("resumed-1")  # One run through four workers of 0.1.0. The third one crashed.
 STARTS = ("tool/call", "tool/ptc-dispatch-start")
 RESULTS = ("tool/result", "tool/ptc-dispatch")
 
@@ -132,8 +133,8 @@ def crash_after(path, kind, call_id):
     path.write_bytes(b"".join(lines[:kept]) + lines[kept][:25])
 
 
-def write_suspended_run(path):
-    """Call a is deferred and b waits behind it. A day later both run."""
+def write_suspended_run(path, *, names_items=False):
+    """Call a is deferred and b waits behind it. A day later both run. The log is 0.1.0's, unless it names items."""
 
     def start(time, name, uid):
         return time, "tool/call", {"callId": name, "name": "pay", "uid": uid, "arguments": {}, "mode": "exclusive"}
@@ -163,14 +164,22 @@ def write_suspended_run(path):
     second = [
         requested(86_400, "y-2", "y-3", resumed=True),
         start(86_400, "a", "y-2"),
+        (86_400, "approval/decided", {"uid": "y-2", "outcome": "allowed-once"}),
         end(86_401, "a", "y-2", "paid", startedAt=86_400, endedAt=86_401),
         start(86_401, "b", "y-3"),
         end(86_403, "b", "y-3", "paid", startedAt=86_401, endedAt=86_403),
     ]
+    agent = {"agent": "clerk"}
+    if names_items:
+        agent["path"], item = ["acme", "clerk"], {"pendingId": "p-1", "kind": "approval", "askedAt": 1}
+        first[3][2]["pendingId"] = "p-1"
+        first.insert(4, (1, "pending/opened", {"uid": "x-2", **item}))
+        answer = {"answer": "allowed-once", "by": "<b>kim</b>", "answeredAt": 110}
+        second.insert(2, (86_400, "pending/answered", {"uid": "y-2", **item, **answer}))
     with FileLog(path) as log:
         for batch, events in (("x-1", first), ("y-1", second)):
             for time, kind, data in events:
-                log.append({"seq": 0, "time": time, "type": kind, "data": {**data, "batch": batch, "agent": "clerk"}})
+                log.append({"seq": 0, "time": time, "type": kind, "data": {**data, "batch": batch, **agent}})
 
 
 async def write_delegation(path):

@@ -121,10 +121,10 @@ def test_show_draws_a_suspension_and_its_resumption(path):
     write_suspended_run(path)
     assert [line for line in show(path).splitlines() if line[:1].strip()] == [
         "Batch, agent clerk, run chat-7",
-        "‖ a  pay  SUSPENDED  approval: deferred",
+        "‖ a  pay  SUSPENDED  Waiting for approval",
         "‖ b  pay  SUSPENDED",
         "Batch, agent clerk, run chat-7, resumed",
-        "✓ a  pay  1.0 s",
+        "✓ a  pay  approval: allowed-once  1.0 s",
         "✓ b  pay  2.0 s",
     ]
 

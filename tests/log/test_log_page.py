@@ -1,5 +1,6 @@
 """The timeline's page, in a real browser. Set DSH_SCREENSHOTS to a folder to keep a picture from each test."""
 
+import itertools
 import os
 import shutil
 
@@ -10,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from dsh_sched.cli import main
 from dsh_sched.log import FileLog, repair_log
-from log.log_kit import ROOT, call, crash_after, program, python, run, write_delegation, write_suspended_run
+from log.log_kit import RESUMED_1, ROOT, call, crash_after, program, python, run, write_delegation, write_suspended_run
 
 PHONE = {"width": 400, "height": 720}
 
@@ -29,9 +30,9 @@ def visit(browser, path, request):
     page, errors = browser.new_page(offline=True), []
     page.on("pageerror", lambda error: errors.append(error))
 
-    def visit(row="", width=1300, height=800):
+    def visit(row="", width=1300, height=800, logs=(path,)):
         output = path.with_suffix(".html")
-        assert main(["log", "trace", str(path), "-o", str(output)]) == 0
+        assert main(["log", "trace", *map(str, logs), "-o", str(output)]) == 0
         page.set_viewport_size({"width": width, "height": height})
         page.goto("about:blank")
         page.goto(f"{output.as_uri()}#{row}")
@@ -100,7 +101,7 @@ def test_a_log_that_ends_in_a_call_says_which_calls_started_and_counts_none_as_f
     page.locator("#scroller").press("ArrowDown")
     expect(page.locator("#details")).to_contain_text("It had no effect.")
     page.get_by_label("Failures").check()
-    expect(page.locator(".call")).to_have_count(0)
+    expect(page.locator(".call .status")).to_have_text(["started, outcome unknown"])
     page.get_by_label("Failures").uncheck()
 
 
@@ -189,23 +190,79 @@ def test_a_programs_code_has_numbered_lines_and_can_be_searched(path, visit):
     expect(page.locator(".call b")).to_have_text(["run_code"])
 
 
-def test_right_to_left_text_keeps_its_order_and_that_of_the_json_round_it(path, visit):
-    run(path, [call("a", text="שלום, world!"), call("b", מאת="דנה", אל="משה")])
+def assert_drawn_in_order(place, pieces):
+    """Each piece of text is wholly to the right of the one before it."""
+    boxes = place.evaluate(
+        """(place, pieces) => {
+          const walker = document.createTreeWalker(place, NodeFilter.SHOW_TEXT), letters = [];
+          while (walker.nextNode()) {
+            for (let at = 0; at < walker.currentNode.length; at++) letters.push([walker.currentNode, at]);
+          }
+          let end = 0;
+          return pieces.map((piece) => {
+            const start = place.textContent.indexOf(piece, end), range = document.createRange();
+            end = start + piece.length;
+            range.setStart(...letters[start]);
+            range.setEnd(letters[end - 1][0], letters[end - 1][1] + 1);
+            const { left, right } = range.getBoundingClientRect();
+            return [left, right];
+          });
+        }""",
+        pieces,
+    )
+    edges = [round(edge) for box in boxes for edge in box]
+    assert all(left <= right + 1 for left, right in itertools.pairwise(edges)), (pieces, boxes)
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        ["{", '"שם"', ":", '"דנה"', ",", '"גיל"', ":", "30", "}"],
+        ["[", '"أحمد"', ",", "10", ",", "20", ",", '"ليلى"', "]"],
+        ["דנה", ",", "10", ",", "משה", ",", "20"],
+        ["{", "'מאת'", ":", "[", "1", ",", "2", "]", ",", "'אל'", ":", "3", "}"],
+    ],
+)
+def test_right_to_left_values_keep_their_places_in_a_result(path, visit, pieces):
+    run(path, [call("a", text="".join(pieces))])
+    assert_drawn_in_order(visit(1).locator("pre").last, pieces)
+
+
+def test_right_to_left_text_keeps_its_place_in_arguments_and_comments_and_prose_runs_from_the_right(path, visit):
+    comment = ["x", "=", "1", "#", "בין", "[", "1", ",", "2", "]", "ובין", "(", "3", ")"]
+    run(path, [call("a", text="שלום, world!"), call("b", מאת="דנה", אל="משה"), program(" ".join(comment))])
     page = visit(1)
-    expect(page.locator("pre").last).to_have_attribute("dir", "auto")
     expect(page.locator("pre").last).to_have_css("direction", "rtl")
     page.locator("#scroller").press("ArrowDown")
     settle(page)
-    for place in ("#details pre[dir=ltr]", ".selected"):
-        lefts = [literal.bounding_box()["x"] for literal in page.locator(f"{place} bdi").all()]
-        assert len(lefts) == 4 and lefts == sorted(lefts)
+    for place in (page.locator("pre").first, page.locator(".selected .name")):
+        assert_drawn_in_order(place, ["{", "מאת", "דנה", "אל", "משה", "}"])
+    page.locator("#scroller").press("ArrowDown")
+    assert_drawn_in_order(page.locator(".code > span"), comment)
 
 
-def test_a_suspension_is_drawn_and_leads_to_its_resumption(path, visit):
-    write_suspended_run(path)
-    page = visit(1)
-    expect(page.locator("#summary")).to_contain_text("0 failed · 2 suspended")
-    expect(page.locator(".heading")).to_contain_text(["run chat-7 · suspended", "run chat-7 · resumed"])
-    expect(page.locator("#rows i.suspended")).to_have_count(2)
-    page.get_by_role("link", name="batch 2").click()
-    expect(page.locator(".selected")).to_have_id("call-3")
+@pytest.mark.parametrize("width", [400, 1300])
+def test_a_row_tells_how_long_its_call_waited_and_who_answered(path, visit, width):
+    write_suspended_run(path, names_items=True)
+    page = visit(1, width=width)
+    expect(page.locator("#summary")).to_contain_text("2 calls in 1 batch · 0 failed · 6 s busy")
+    expect(page.locator(".heading")).to_contain_text("agent acme/clerk · run chat-7 · resumed · 2 calls · 24.0 h")
+    story = page.locator("#call-1 .question")
+    expect(story).to_have_text("Waited 109 s for approval: allowed once by <b>kim</b>")
+    assert story.evaluate("(line) => line.scrollWidth <= line.clientWidth && line.scrollHeight <= line.clientHeight")
+    expect(page.locator("dt:text-is('Suspended') + dd")).to_have_text("24.0 h")
+    for key, call_id in [("ArrowDown", "b"), ("ArrowUp", "a")]:
+        page.locator("#scroller").press(key)
+        assert_in_view(page, call_id)
+
+
+def test_failures_include_an_unknown_outcome_until_it_is_settled(visit):
+    logs = sorted(RESUMED_1.iterdir())
+    page = visit(logs=logs[:3])
+    page.get_by_label("Failures").check()
+    expect(page.locator(".call b")).to_have_text(["ship"])
+    page = visit(7, logs=logs)
+    expect(page.locator("dt:text-is('Logs') + dd")).to_have_text(", ".join(log.name for log in logs))
+    page.get_by_label("Failures").check()
+    expect(page.locator(".call")).to_have_count(0)
+    page.get_by_label("Failures").uncheck()

@@ -36,7 +36,7 @@ def test_figures_by_tool_tell_what_the_model_was_shown_from_what_sub_calls_gave(
         "characters_shown": 6,
         "errors": {},
         "seconds": pytest.approx(
-            {"running": 12, "median": 2, "p95": 9, "max": 9, "queued": 0, "approval": 0}, abs=1e-4
+            {"running": 12, "median": 2, "p95": 9, "max": 9, "queued": 0, "approval": 0, "suspended": 0}, abs=1e-4
         ),
     }
     assert (figures["total"]["calls"], figures["total"]["errors"]) == (5, {"BROKEN": 1})
@@ -67,7 +67,7 @@ def test_suspended_and_open_calls_are_not_failures(path, stats):
         return [total[name] for name in ("calls", "failures", "suspended", "open", "characters_shown")]
 
     write_suspended_run(path)
-    assert counts() == [4, 0, 2, 0, 8]
+    assert counts() == [2, 0, 0, 0, 8]
     crash_after(path, "approval/asked", None)
     assert counts() == [2, 0, 0, 2, 0]
     repair_log(path)

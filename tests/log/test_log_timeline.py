@@ -9,7 +9,7 @@ import trio
 from dsh_sched import AbortSignal, ToolRunContext, tool
 from dsh_sched.cli import main
 from dsh_sched.log import FileLog, read_log, repair_log
-from log.log_kit import VERSION_1, call, crash_after, open_agent, outcomes, run, write_suspended_run
+from log.log_kit import VERSION_1, call, crash_after, open_agent, outcomes, run
 
 NESTED = call("b", "compose", calls=[{"id": "n", "name": "echo", "arguments": {"seconds": 2}}])
 
@@ -185,18 +185,3 @@ def test_a_rotated_log_is_drawn_as_one_and_each_of_its_files_by_itself(path):
         if part.suffix != ".html":
             part.unlink()
     assert [(row["id"], row["status"]) for row in page_data(path)["calls"]][-1] == ("c", "ok")
-
-
-def test_a_suspension_is_a_phase_and_no_failure(path):
-    write_suspended_run(path)
-    rows = page_data(path)["calls"]
-    assert [(row["id"], row["status"], row["failed"], row["resumes"]) for row in rows] == [
-        ("a", "SUSPENDED", False, None),
-        ("b", "SUSPENDED", False, None),
-        ("a", "ok", False, 0),
-        ("b", "ok", False, 1),
-    ]
-    assert [phase for phase in rows[0]["phases"] if phase[2] > phase[1]] == [
-        ["approval", 0, 1000],
-        ["suspended", 1000, 3000],
-    ]

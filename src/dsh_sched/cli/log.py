@@ -24,7 +24,7 @@ def add_parser(subparsers: Any) -> None:
 
     def add_action(name: str, summary: str, handler: object, *, nargs: str | None = None) -> Any:
         action = actions.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        action.add_argument("file", metavar="FILE", nargs=nargs, help="the event log")
+        action.add_argument("file", metavar="FILE", nargs=nargs, help="an event log")
         action.set_defaults(handler=handler)
         return action
 
@@ -34,7 +34,7 @@ def add_parser(subparsers: Any) -> None:
     )
     show.add_argument("--full", action="store_true", help=f"do not cut arguments and results at {_CARD_LINES} lines")
     add_action("repair", "drop a torn last line, and answer each call that a crash left open", _repair)
-    trace = add_action("trace", "draw the calls on a timeline", _trace)
+    trace = add_action("trace", "draw the calls of one or more logs on a timeline", _trace, nargs="+")
     trace.add_argument(
         "-o", "--output", metavar="OUT", required=True, help="a .html page, or a .json file in Chrome's trace format"
     )
@@ -81,9 +81,9 @@ def _repair(args: argparse.Namespace) -> int:
 
 
 def _stats(args: argparse.Namespace) -> int:
-    from .trace import replay, statistics, statistics_text
+    from .trace import join_resumptions, replay, statistics, statistics_text
 
-    figures = statistics(call for path in _distinct_logs(args.file) for call in replay(path))
+    figures = statistics(join_resumptions(call for path in _distinct_logs(args.file) for call in replay(path)))
     if args.json:
         print(json.dumps(figures, indent=2))
     elif figures["total"]["calls"]:
@@ -105,16 +105,18 @@ def _is_part_of_any(path: str, logs: Container[str]) -> bool:
 
 
 def _trace(args: argparse.Namespace) -> int:
-    from .trace import chrome_trace, replay, timeline_page
+    from .trace import chrome_trace, join_resumptions, replay, timeline_page, with_strays_adopted
 
     output = Path(args.output)
     suffix = output.suffix.lower()
     if suffix not in (".html", ".json"):
         raise InputError(f"-o {args.output}: name a .html file for a page, or a .json file for Chrome's trace format")
-    if output.exists() and output.samefile(args.file):
+    if output.exists() and any(map(output.samefile, args.file)):
         raise InputError(f"-o {args.output}: that is the log itself; name another file")
-    calls = list(replay(args.file))
-    text = timeline_page(calls, Path(args.file).name) if suffix == ".html" else chrome_trace(calls)
+    logs = _distinct_logs(args.file)
+    calls = list(join_resumptions(with_strays_adopted([call for path in logs for call in replay(path)])))
+    title = Path(logs[0]).name + (f" and {len(logs) - 1:,} more" if logs[1:] else "")
+    text = timeline_page(calls, title) if suffix == ".html" else chrome_trace(calls)
     output.touch(0o600)  # As private as the log that it quotes.
     output.write_text(text, "utf-8")
     print(f"Wrote {escape(args.output)}")

@@ -1,79 +1,60 @@
-"""Gathers a log's events into calls, each with its sub-calls and the phases that it went through."""
+"""What a log says of a call: its phases, its questions, its result and its sub-calls."""
 
-import itertools
-import weakref
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import attrs
-import msgspec
 
-from dsh_sched import ToolResult, content_from_json
-from dsh_sched.log import Event, read_log
+from dsh_sched import ToolResult
 
-from ..errors import InputError
-
-_Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # What a date can show, which also keeps out NaN.
-_PhaseKind = Literal["queued", "policy", "approval", "running", "commit", "suspended", "unknown"]
+PhaseKind = Literal["queued", "policy", "approval", "running", "commit", "suspended", "unknown", "interrupted"]
 Progress = Literal["not started", "in approval", "refused", "started"]
-_STARTS = ("tool/call", "tool/ptc-dispatch-start")
-_RESULTS = ("tool/result", "tool/ptc-dispatch")
-_KNOWN = {"tool/requested", "approval/asked", "approval/decided", "batch/aborted", *_STARTS, *_RESULTS}
-_KNOWN |= {"log/rotated", "log/continued"}
-_REFUSALS = ("rejected", "cancelled", "unavailable", "deferred")
-
-
-class _Error(msgspec.Struct):
-    code: str
-    reason: str | None = None
-
-
-class _Data(msgspec.Struct, rename="camel"):
-    """The fields of every known event. The reader has checked that each event has those that it needs."""
-
-    uid: str = ""
-    call_id: str = ""
-    sub_call_id: str = ""
-    name: str = ""
-    batch: str | None = None
-    agent: str | None = None
-    parent_uid: str | None = None
-    calls: "list[_Data]" = []
-    arguments: Any = None
-    raw_arguments: str | None = None
-    mode: str | None = None
-    waited_for: str | None = None
-    queued_at: _Time | None = None
-    started_at: _Time | None = None
-    ended_at: _Time | None = None
-    outcome: str | None = None
-    is_error: bool = False
-    content: list[Any] = []
-    error: _Error | None = None
-    meta: Any = None
-    repaired: bool = False
-    run_id: str | None = None
-    resumed: bool = False
-    may_have_run: bool = False
-
-
-class _Event(msgspec.Struct):
-    time: _Time
-    data: _Data
 
 
 class Phase(NamedTuple):
-    kind: _PhaseKind
+    kind: PhaseKind
     start: float
     end: float
 
 
 @attrs.define(eq=False)
 class LoggedBatch:
+    """``path`` has the names of the batch's agent and those above it, or is ``None`` if the log has only the last."""
+
     agent: str | None
+    path: tuple[str, ...] | None
+    began_at: float
     aborted_at: float | None = None
     run_id: str | None = None
     resumed: bool = False
+    resumptions: int = 0
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """As much of the path as the log has."""
+        return self.path or (() if self.agent is None else (self.agent,))
+
+    @property
+    def agent_label(self) -> str | None:
+        return "/".join(self.names) if self.names else None
+
+
+@attrs.define
+class Question:
+    """A pending item of a durable run, and its answer if the log has one.
+
+    A question with no ``pending_id`` is from a log that names no items. Such a log tells only when the run was
+    resumed, so that is its ``answered_at``.
+    """
+
+    pending_id: str | None
+    kind: str
+    asked_at: float
+    reason: str | None = None
+    expires_at: float | None = None
+    answer: str | None = None
+    by: str | None = None
+    answered_at: float | None = None
 
 
 @attrs.define(eq=False)
@@ -81,16 +62,20 @@ class LoggedCall:
     """What the log says of one call.
 
     ``order`` sorts it among its siblings. ``progress`` is how far it got: only a call that has "started" may have
-    had effects, by the rules of repair.
+    had effects, by the rules of repair. A call of a durable run may pass through several processes, under one ``key``.
+    ``files`` are their logs, ``later_uids`` their names for it, and ``gaps`` the times in which none had it.
     """
 
     uid: str
     call_id: str
     name: str
     batch: LoggedBatch
-    order: tuple[int, str]
+    order: tuple[float, int, str]
     phases: list[Phase]
     is_sub_call: bool
+    files: list[str]
+    parent_uid: str | None = None
+    key: Any = None
     progress: Progress = "not started"
     is_continued: bool = False
     repaired: bool = False
@@ -98,10 +83,13 @@ class LoggedCall:
     mode: str | None = None
     waited_for: str | None = None
     approval: str | None = None
+    questions: list[Question] = attrs.Factory(list)
     result: ToolResult | None = None
     code: str | None = None
     reason: str | None = None
     sub_calls: "list[LoggedCall]" = attrs.Factory(list)
+    later_uids: list[str] = attrs.Factory(list)
+    gaps: list[tuple[float, float]] = attrs.Factory(list)
 
     @property
     def start(self) -> float:
@@ -110,6 +98,18 @@ class LoggedCall:
     @property
     def end(self) -> float:
         return self.phases[-1].end
+
+    @property
+    def spans(self) -> list[tuple[float, float]]:
+        edges = [self.start, *(edge for gap in self.gaps for edge in gap), self.end]
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    def seconds(self) -> dict[PhaseKind, float]:
+        """The time in each kind of phase that the call went through."""
+        spent: dict[PhaseKind, float] = {}
+        for kind, start, end in self.phases:
+            spent[kind] = spent.get(kind, 0.0) + end - start
+        return spent
 
     @property
     def status(self) -> str:
@@ -126,6 +126,18 @@ class LoggedCall:
         return self.result is not None and self.result.is_error and not self.suspended
 
     @property
+    def is_final(self) -> bool:
+        """Whether the runtime gave the call its result, so that no resumption takes it up again."""
+        return self.result is not None and not self.suspended and not self.repaired
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether the call may have had effects, and the log has no outcome of it."""
+        is_asked = any(question.kind == "unknown" and question.answer is None for question in self.questions)
+        attempts = [phase.kind for phase in self.phases if phase.kind in ("running", "unknown")]
+        return not self.is_final and (is_asked or attempts[-1:] == ["unknown"]) and not self.is_continued
+
+    @property
     def open_state(self) -> str | None:
         """In a few words, where a call with no result stands."""
         if self.result is not None:
@@ -140,33 +152,25 @@ class LoggedCall:
                 return code.replace("\r\n", "\n").replace("\r", "\n")
         return None
 
-    def advance(self, time: float, kind: _PhaseKind | None = None) -> None:
+    def note(self, question: Question) -> None:
+        """Add a question, or add its answer. A resumption mentions again each item that the call still waits on."""
+        last = self.questions[-1] if self.questions else None
+        if last is None or last.answer is not None or last.kind != question.kind:
+            self.questions.append(question)
+        elif last.pending_id is None or last.pending_id == question.pending_id:
+            last.pending_id = question.pending_id
+            last.reason, last.expires_at = last.reason or question.reason, last.expires_at or question.expires_at
+            last.answer, last.by, last.answered_at = question.answer, question.by, question.answered_at
+        else:
+            self.questions.append(question)
+
+    def advance(self, time: float, kind: PhaseKind | None = None) -> None:
         """End the current phase at this time, and begin one of ``kind``, if given."""
         current = self.phases[-1]
         time = max(time, current.start)
         self.phases[-1] = current._replace(end=time)
         if kind is not None:
             self.phases.append(Phase(kind, time, time))
-
-
-@attrs.define(eq=False)
-class _Family:
-    """A call that has no parent in the log, and how many of it and its descendants lack a result."""
-
-    root: LoggedCall
-    unanswered: int = 0
-
-
-def replay(path: str) -> Iterator[LoggedCall]:
-    """Yield each outermost call once it and its sub-calls have results, and last those that the log leaves open.
-
-    It holds only the open calls and their sub-calls.
-    """
-    state = _Replay()
-    for event in read_log(path):
-        if event["type"] in _KNOWN and (call := state.apply(event["type"], _checked(event, path))):
-            yield call
-    yield from state.leftovers()
 
 
 def walk(calls: Iterable[LoggedCall]) -> Iterator[tuple[LoggedCall, int]]:
@@ -176,119 +180,6 @@ def walk(calls: Iterable[LoggedCall]) -> Iterator[tuple[LoggedCall, int]]:
         call, depth = stack.pop()
         yield call, depth
         stack += [(sub_call, depth + 1) for sub_call in _last_first(call.sub_calls)]
-
-
-class _Replay:
-    def __init__(self) -> None:
-        self._open: dict[str, tuple[LoggedCall, _Family]] = {}
-        self._batches: weakref.WeakValueDictionary[str | None, LoggedBatch] = weakref.WeakValueDictionary()
-        self._numbers = itertools.count()
-        self._time = 0.0
-
-    def apply(self, kind: str, event: _Event) -> LoggedCall | None:
-        """Returns the outermost call that this event completes, if any."""
-        data, self._time = event.data, event.time
-        if kind == "tool/requested":
-            for listed in data.calls:
-                self._call(msgspec.structs.replace(listed, batch=data.batch, agent=data.agent))
-            if batch := self._batches.get(data.batch):
-                batch.run_id, batch.resumed = data.run_id, data.resumed
-        elif kind == "log/rotated":
-            for call, _ in self._open.values():
-                call.is_continued = True
-        elif kind == "log/continued":
-            for listed in data.calls:
-                self._continue(listed)
-        elif kind == "batch/aborted":
-            if batch := self._batches.get(data.batch):
-                batch.aborted_at = event.time
-        elif kind in _STARTS:
-            call = self._call(data)
-            call.mode, call.waited_for = data.mode, data.waited_for
-            call.arguments = data.arguments if data.raw_arguments is None else data.raw_arguments
-            was_skipped = data.mode is None and call.batch.aborted_at is not None and not call.is_sub_call
-            is_malformed = data.raw_arguments is not None and data.arguments is None
-            call.progress = "refused" if was_skipped or is_malformed else "started"
-            call.advance(event.time, "policy")
-        elif kind in _RESULTS:
-            return self._answer(self._call(data), data)
-        elif data.uid in self._open:
-            call = self._call(data)
-            call.approval = data.outcome or "asked"
-            if kind == "approval/asked":
-                call.progress = "in approval"
-                call.advance(event.time, "approval")
-            else:
-                call.progress = "refused" if data.outcome in _REFUSALS else "started"
-                if data.outcome == "deferred":
-                    call.progress = "in approval"
-                call.advance(event.time, "suspended" if data.outcome == "deferred" else "policy")
-        return None
-
-    def leftovers(self) -> Iterable[LoggedCall]:
-        for call, _ in self._open.values():
-            self._cut_short(call)
-        return dict.fromkeys(family.root for _, family in self._open.values())
-
-    def _continue(self, data: _Data) -> None:
-        """A call that began in the file before, which may be missing."""
-        is_known = data.uid in self._open
-        call = self._call(data)
-        call.is_continued = False
-        if data.may_have_run and not is_known:
-            call.progress = "started"
-            call.advance(self._time, "policy")
-
-    def _call(self, data: _Data) -> LoggedCall:
-        if data.uid not in self._open:
-            batch = self._batches.setdefault(data.batch, LoggedBatch(data.agent))
-            queued = self._time if data.queued_at is None else data.queued_at
-            parent, family = self._open.get(data.parent_uid or "", (None, None))
-            # A sub-call is first logged as it starts, which claims may reorder; but a run's uids count up.
-            order = (next(self._numbers), "") if parent is None else (len(data.uid), data.uid)
-            phases = [Phase("queued", queued, queued)]
-            call_id = data.sub_call_id or data.call_id
-            call = LoggedCall(data.uid, call_id, data.name, batch, order, phases, is_sub_call=bool(data.sub_call_id))
-            if parent is not None:
-                parent.sub_calls.append(call)
-            family = family or _Family(call)
-            family.unanswered += 1
-            self._open[data.uid] = call, family
-        return self._open[data.uid][0]
-
-    def _answer(self, call: LoggedCall, data: _Data) -> LoggedCall | None:
-        call.result = ToolResult(content_from_json(data.content), data.is_error, data.meta)
-        if data.error is not None:
-            call.code, call.reason = data.error.code, data.error.reason
-        if call.arguments is None:
-            call.arguments = data.arguments
-        call.repaired = data.repaired
-        if data.repaired:
-            self._cut_short(call)
-        else:
-            if data.started_at is not None:
-                call.advance(data.started_at, "running")
-            if call.suspended and call.phases[-1].kind != "suspended":
-                call.advance(self._time if data.ended_at is None else data.ended_at, "suspended")
-            elif data.ended_at is not None and not call.suspended:
-                call.advance(data.ended_at, "commit")
-            call.advance(self._time)
-        _, family = self._open.pop(call.uid)
-        family.unanswered -= 1
-        return None if family.unanswered else family.root
-
-    def _cut_short(self, call: LoggedCall) -> None:
-        """Only a result says when the body ran, so all that follows admission or approval is unknown."""
-        if call.phases[-1].kind == "policy" and call.progress == "started":
-            call.phases[-1] = call.phases[-1]._replace(kind="unknown")
-        call.advance(self._time)
-
-
-def _checked(event: Event, path: str) -> _Event:
-    try:
-        return msgspec.convert(event, _Event)
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path}, event {event['seq']}: damaged: {error}") from None
 
 
 def _last_first(calls: Iterable[LoggedCall]) -> list[LoggedCall]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from .calls import LoggedBatch, LoggedCall, walk
 from .previews import previews
+from .words import story_with_author
 
 
 def chrome_trace(calls: Sequence[LoggedCall]) -> str:
@@ -31,7 +32,7 @@ def _events(calls: Sequence[LoggedCall]) -> Iterator[dict[str, Any]]:
         if depth == 0:
             if batch not in processes:
                 pid = processes[batch] = len(processes) + 1
-                title = f"batch {pid}" if batch.agent is None else f"batch {pid}, agent {batch.agent}"
+                title = f"batch {pid}" if batch.agent is None else f"batch {pid}, agent {batch.agent_label}"
                 yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": title}}
             pid = processes[batch]
         place = {"pid": pid, "tid": tid}
@@ -45,12 +46,13 @@ def _events(calls: Sequence[LoggedCall]) -> Iterator[dict[str, Any]]:
         if batch.aborted_at is not None and batch not in marked:
             marked.add(batch)
             yield {"ph": "i", "name": "abort", "s": "t" if depth else "p", "ts": tick(batch.aborted_at), **place}
-        places[call.uid] = place, call
+        places |= dict.fromkeys([call.uid, *call.later_uids], (place, call))
         if call.waited_for in places:
             source, blocker = places[call.waited_for]
             flow = {"name": "waited for", "cat": "claims", "id": tid}
-            yield {"ph": "s", **flow, "ts": tick(min(blocker.phases[-1].start, call.phases[0].end)), **source}
-            yield {"ph": "f", "bp": "e", **flow, "ts": tick(call.phases[0].end), **place}
+            admitted = next((phase.start for phase in call.phases if phase.kind == "policy"), call.end)
+            yield {"ph": "s", **flow, "ts": tick(min(blocker.phases[-1].start, admitted)), **source}
+            yield {"ph": "f", "bp": "e", **flow, "ts": tick(admitted), **place}
 
 
 def _facts(call: LoggedCall) -> dict[str, str]:
@@ -60,11 +62,12 @@ def _facts(call: LoggedCall) -> dict[str, str]:
         "uid": call.uid,
         "status": call.status,
         "state": call.open_state,
-        "agent": call.batch.agent,
+        "agent": call.batch.agent_label,
         "runId": call.batch.run_id,
         "mode": call.mode,
         "waitedFor": call.waited_for,
         "approval": call.approval,
+        "questions": "; ".join(story_with_author(question, call) for question in call.questions),
         "arguments": arguments,
         "code": code,
         "result": text,

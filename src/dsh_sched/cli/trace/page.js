@@ -12,6 +12,7 @@ const PHASES = {
   commit: "Waiting to commit",
   suspended: "Suspended",
   unknown: "Outcome unknown",
+  interrupted: "Interrupted",
 };
 // For each state of a call that has no result: what its row says, and what its details say.
 const OPEN_STATES = {
@@ -21,9 +22,12 @@ const OPEN_STATES = {
   started: ["started, outcome unknown", "The log ends after this call starts. It may have had effects."],
   continued: ["continued in the next file", "Its result is in a later file. Draw the newest one to see it whole."],
 };
-const SUSPENDED = "This call has not failed. Its run was suspended before the call had a result.";
+const SUSPENDED = "This call has not failed. Its run is suspended, and these logs do not have its resumption.";
+const IN_DOUBT = "This call started, and its host stopped before it ended. It may have had effects.";
 const RIGHT_TO_LEFT = /[\u0590-\u08ff\u200f\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10fff}\u{1e800}-\u{1efff}]/u;
-const QUOTED = /("(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?)/;
+const RIGHT_TO_LEFT_WORDS = new RegExp(`(${RIGHT_TO_LEFT.source}+(?: ${RIGHT_TO_LEFT.source}+)*)`, "u");
+const LITERAL_OR_COMMENT = /("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|(?<=# ).*)/;
+const STRUCTURE = /[[\]{}()<>=|"\t]|[,;:]\S|\d[,;] \d/;
 
 let total = 0;
 let headings = 0;
@@ -32,20 +36,24 @@ calls.forEach((call, number) => {
   const batch = batches[call.batch];
   ancestors[call.depth] = call;
   Object.assign(call, { number, batch, parent: ancestors[call.depth - 1], blocker: calls[call.waitedFor] });
-  [call.start, call.admitted] = call.phases[0].slice(1);
-  call.resumes = calls[call.resumes];
-  if (call.resumes) call.resumes.resumedAs = call;
-  call.label = OPEN_STATES[call.state]?.[0] ?? call.status;
-  batch.suspended ||= call.suspended;
+  call.start = call.phases[0][1];
   call.end = call.phases.at(-1)[2];
+  call.admitted = call.phases.find(([kind]) => !["queued", "suspended", "interrupted"].includes(kind))?.[1] ?? call.end;
+  call.label = OPEN_STATES[call.state]?.[0] ?? call.status;
+  if (call.inDoubt && call.status !== "TOOL_OUTCOME_UNKNOWN") call.label = OPEN_STATES.started[0];
+  call.height = 1 + call.questions.length;
+  batch.suspended ||= call.suspended;
   if (!call.parent) batch.number ??= ++headings;
   batch.start = Math.min(batch.start ?? Infinity, call.start);
   batch.end = Math.max(batch.end ?? 0, call.end);
+  batch.lastTime = Math.max(batch.lastTime ?? 0, call.times[1]);
   batch.size = (batch.size ?? 0) + 1;
   total = Math.max(total, call.end);
 });
 
-let lines = []; // The batch headings and calls that pass the filter. Each knows its place here as `line`.
+// The batch headings and calls that pass the filter. A call is here once more for each of its questions, as its row
+// has a line for each. Each knows its first place here as `line`.
+let lines = [];
 let rowHeight = byId("ruler").offsetHeight;
 let from = 0;
 let span = 1;
@@ -60,22 +68,36 @@ function element(tag, className, ...children) {
   return node;
 }
 
-// Side by side, right-to-left strings would swap places, and take the punctuation between them along.
+// A browser lays out all that lies between two right-to-left words from the right, so values and brackets would
+// change places. Only prose is left to it. In anything with structure, each such stretch of words is set apart.
 const isolated = (text) => (RIGHT_TO_LEFT.test(text) ? element("bdi", "", text) : text);
-const literalsIsolated = (source = "") => source.split(QUOTED).map(isolated);
+const wordsIsolated = (text) => text.split(RIGHT_TO_LEFT_WORDS).map(isolated);
+const isProse = (text) => !STRUCTURE.test(text);
 
-function source(tag, className, text) {
-  const node = element(tag, className, ...literalsIsolated(text));
+function source(tag, className, text = "") {
+  const parts = text.split(LITERAL_OR_COMMENT).flatMap((part, index) => {
+    const isPhrase = index % 2 === 1 && isProse(part.replace(/^"|"$/g, ""));
+    return isPhrase ? isolated(part) : wordsIsolated(part);
+  });
+  const node = element(tag, className, ...parts);
   node.dir = "ltr";
   return node;
 }
 
+const proseOrSource = (tag, text) => (isProse(text) ? element(tag, "", text) : source(tag, "", text));
+const moment = (time) => time && new Date(time * 1000).toLocaleString();
 const count = (number, one, many) => `${number.toLocaleString("en")} ${number === 1 ? one : many}`;
 const percent = (time) => Math.min(Math.max(((time - from) / span) * 100, -1), 101);
 
 function duration(ms, digits = 3) {
   const [scale, unit] = ms >= 1000 ? [1000, "s"] : ms >= 1 || ms === 0 ? [1, "ms"] : [0.001, "µs"];
   return `${Number((ms / scale).toPrecision(digits))} ${unit}`;
+}
+
+// A wait may be of days, while the axis keeps to seconds so that its ticks are round.
+function elapsed(seconds) {
+  const [scale, unit] = seconds >= 172_800 ? [86_400, "days"] : seconds >= 7_200 ? [3_600, "h"] : [60, "min"];
+  return seconds < 600 ? duration(seconds * 1000) : `${(seconds / scale).toFixed(1)} ${unit}`;
 }
 
 function placed(node, start, end = start) {
@@ -91,17 +113,19 @@ function applyFilter() {
   for (const call of calls) {
     call.line = call.batch.line = call.batch.firstLine = undefined;
     const texts = [call.name, call.id, call.label, call.batch.agent, call.batch.run];
-    texts.push(call.arguments, call.code, call.text);
-    if ((call.failed || !onlyFailures) && texts.some((text) => !query || text?.toLowerCase().includes(query))) {
+    texts.push(call.arguments, call.code, call.text, ...call.questions.flatMap(({ story, by, id }) => [story, by, id]));
+    const passes = call.failed || call.inDoubt || !onlyFailures;
+    if (passes && texts.some((text) => !query || text?.toLowerCase().includes(query))) {
       for (let next = call; next && !kept.has(next); next = next.parent) kept.add(next);
     }
   }
   lines = [];
   for (const call of calls.filter((call) => kept.has(call))) {
     if (!call.parent) call.batch.line ??= lines.push(call.batch) - 1;
-    call.line = lines.push(call) - 1;
+    call.line = lines.length;
+    lines.push(...Array(call.height).fill(call));
     call.batch.firstLine ??= call.line;
-    for (let next = call; next; next = next.parent) next.batch.lastLine = call.line;
+    for (let next = call; next; next = next.parent) next.batch.lastLine = lines.length - 1;
   }
   byId("empty").hidden = lines.length > 0;
   layOut();
@@ -111,23 +135,25 @@ function headingRow(batch) {
   const facts = [
     batch.agent && ["agent ", isolated(batch.agent)],
     batch.run && ["run ", isolated(batch.run)],
-    batch.resumed && "resumed",
+    batch.resumptions && (batch.resumptions === 1 ? "resumed" : `resumed ${batch.resumptions} times`),
     batch.suspended && "suspended",
     count(batch.size, "call", "calls"),
-    duration(batch.end - batch.start),
+    elapsed(batch.lastTime - batch.time),
     batch.abort !== null && "aborted",
-    new Date(batch.time * 1000).toLocaleString(),
+    moment(batch.time),
   ];
   const parts = facts.filter(Boolean).flatMap((fact) => [" · ", fact].flat());
   return element("div", "line heading", element("b", "", `Batch ${batch.number}`), ...parts.slice(1));
 }
 
+const told = ({ story, by }) => (by ? [`${story} by `, isolated(by)] : [story]);
+
 function callRow(call) {
   const track = element("div", "track");
   for (const [kind, start, end] of call.phases) {
-    if (end > start || ["running", "suspended", "unknown"].includes(kind)) {
+    if (end > start || ["running", "suspended", "unknown", "interrupted"].includes(kind)) {
       const bar = track.appendChild(placed(element("i", kind), start, end));
-      bar.title = `${PHASES[kind]}: ${duration(end - start)}`;
+      bar.title = `${PHASES[kind]}: ${elapsed(call.seconds[kind])}`;
     }
   }
   if (call.batch.abort !== null) track.append(placed(element("i", "abort"), call.batch.abort));
@@ -141,8 +167,10 @@ function callRow(call) {
     name.append(element("small", "agent", call.batch.agent ?? "root scope"));
   }
   name.append(element("small", "", call.id), source("small", "", call.arguments?.slice(0, 120)));
-  name.style.setProperty("--depth", Math.min(call.depth, 8));
-  const row = element("div", "line call", name, track, element("span", "status", call.label));
+  const questions = call.questions.map((question) => element("p", "question", element("span", "", ...told(question))));
+  const row = element("div", "line call", name, track, element("span", "status", call.label), ...questions);
+  row.style.setProperty("--depth", Math.min(call.depth, 8));
+  row.style.setProperty("--lines", call.height);
   row.id = `call-${call.number + 1}`;
   row.role = "option";
   row.ariaSelected = call === selected;
@@ -164,7 +192,8 @@ function ticks() {
 function draw() {
   frame = undefined;
   const first = Math.floor(scroller.scrollTop / rowHeight);
-  const shown = lines.slice(first, first + Math.ceil(scroller.clientHeight / rowHeight));
+  const last = Math.min(first + Math.ceil(scroller.clientHeight / rowHeight), lines.length);
+  const shown = [...new Set(lines.slice(first, last))];
   const shownCalls = shown.filter((line) => line.phases);
   if (byId("follow").checked && shownCalls.length) {
     // A long queue before these calls, or a long wait to commit after them, would squeeze them flat again.
@@ -174,7 +203,7 @@ function draw() {
   function mark(kind, start, end, top, bottom) {
     const node = placed(element("i", kind), start, end);
     node.style.top = `${Math.max(top, first) * rowHeight}px`;
-    node.style.height = `${(Math.min(bottom, first + shown.length) - Math.max(top, first)) * rowHeight}px`;
+    node.style.height = `${(Math.min(bottom, last) - Math.max(top, first)) * rowHeight}px`;
     return node;
   }
   const times = ticks();
@@ -218,7 +247,8 @@ function revealSelected() {
   if (selected?.line === undefined) return;
   const top = selected.line * rowHeight;
   const withHeading = lines[selected.line - 1].phases ? top : top - rowHeight;
-  scroller.scrollTop = Math.max(Math.min(scroller.scrollTop, withHeading), top + 2 * rowHeight - scroller.clientHeight);
+  const bottom = top + (selected.height + 1) * rowHeight;
+  scroller.scrollTop = Math.min(Math.max(scroller.scrollTop, bottom - scroller.clientHeight), withHeading);
 }
 
 function linkTo(call, ...words) {
@@ -228,41 +258,56 @@ function linkTo(call, ...words) {
   return link;
 }
 
+function definitions(facts) {
+  const known = facts.filter(([, value]) => value);
+  return element("dl", "", ...known.flatMap(([term, value]) => [element("dt", "", term), element("dd", "", value)]));
+}
+
 function factsOf(call) {
-  const { blocker, resumes, resumedAs } = call;
-  const spent = {};
-  for (const [kind, start, end] of call.phases) spent[kind] = (spent[kind] ?? 0) + end - start;
-  const facts = [
+  const { blocker } = call;
+  return definitions([
     ["Id", call.id],
     ["Result", call.state ? `${call.status}: ${call.label}` : call.status],
     ["Reason", call.reason],
     ["Agent", call.batch.agent],
     ["Run", call.batch.run],
-    ["Resumes", resumes && linkTo(resumes, `batch ${resumes.batch.number}`)],
-    ["Resumed in", resumedAs && linkTo(resumedAs, `batch ${resumedAs.batch.number}`)],
+    ["Logs", call.files],
     ["Mode", call.mode],
     ["Waited for", blocker && linkTo(blocker, isolated(blocker.name), " ", isolated(blocker.id))],
     ["Approval", call.approval],
-    ...Object.entries(spent).map(([kind, ms]) => [PHASES[kind], ms > 0 && duration(ms)]),
-  ];
-  return facts.flatMap(([term, value]) => (value ? [element("dt", "", term), element("dd", "", value)] : []));
+    ...Object.entries(call.seconds).map(([kind, seconds]) => [PHASES[kind], seconds > 0 && elapsed(seconds)]),
+  ]);
+}
+
+function questionSection(question) {
+  const facts = definitions([
+    ["Item", question.id],
+    ["Reason", question.reason && proseOrSource("span", question.reason)],
+    ["Asked", moment(question.askedAt)],
+    ["Expires", moment(question.expiresAt)],
+    ["Answered", moment(question.answeredAt)],
+    ["By", question.by],
+  ]);
+  return [question.story, facts];
 }
 
 function showDetails(call) {
   const close = element("button", "", "Close");
   close.onclick = () => select();
-  const note = call.suspended ? SUSPENDED : OPEN_STATES[call.state]?.[1];
+  let note = call.suspended ? SUSPENDED : OPEN_STATES[call.state]?.[1];
+  if (call.inDoubt && call.state !== "started") note = IN_DOUBT;
   const codeLines = call.code?.replace(/\n$/, "").split("\n");
   const sections = [
+    ...call.questions.map(questionSection),
     ["Arguments", call.arguments && source("pre", "", call.arguments)],
     ["Code", codeLines && element("pre", "code", ...codeLines.map((line) => source("span", "", `${line}\n`)))],
-    ["Content", call.text && element("pre", "", call.text)],
+    ["Content", call.text && proseOrSource("pre", call.text)],
   ];
   details.replaceChildren(
     close,
     element("h2", "", call.name),
     note ? element("p", "", note) : "",
-    element("dl", "", ...factsOf(call)),
+    factsOf(call),
     ...sections.flatMap(([heading, body]) => (body ? [element("h3", "", heading), body] : [])),
   );
   details.scrollTop = 0;
@@ -360,7 +405,8 @@ scroller.onkeydown = (event) => {
   const step = steps[event.key];
   if (!step || lines.length === 0) return;
   event.preventDefault();
-  const start = selected?.line ?? Math.ceil(scroller.scrollTop / rowHeight) - Math.sign(step);
+  const edge = selected?.line === undefined ? undefined : selected.line + (step > 0 ? selected.height - 1 : 0);
+  const start = edge ?? Math.ceil(scroller.scrollTop / rowHeight) - Math.sign(step);
   // The first line is a heading, and no heading is last or next to another.
   const line = Math.min(Math.max(start + step, 1), lines.length - 1);
   select(lines[line].phases ? lines[line] : lines[line + Math.sign(step)]);
@@ -381,7 +427,7 @@ byId("summary").textContent = [
   `${tally("failed")} failed`,
   ...(calls.some((call) => call.suspended) ? [`${tally("suspended")} suspended`] : []),
   ...(calls.some((call) => call.state) ? [`${tally("state")} open`] : []),
-  duration(total),
+  `${duration(total)} busy`,
 ].join(" · ");
 byId("follow").checked = calls.length > 200;
 fit(0, total);

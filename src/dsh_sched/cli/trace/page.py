@@ -5,13 +5,15 @@ import bisect
 import hashlib
 import importlib.resources
 import json
+import os
 import string
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..escaping import escape, one_line
-from .calls import LoggedBatch, LoggedCall, walk
+from .calls import LoggedBatch, LoggedCall, Question, walk
 from .previews import previews
+from .words import story
 
 
 def timeline_page(calls: Sequence[LoggedCall], title: str) -> str:
@@ -28,13 +30,13 @@ def timeline_page(calls: Sequence[LoggedCall], title: str) -> str:
 
 
 class _BusyClock:
-    """Milliseconds during which some call was open, so that a wait for the model or the next run takes no room."""
+    """Milliseconds during which a process had some call, so that a wait for the model or a person takes no room."""
 
     def __init__(self, calls: Iterable[LoggedCall]) -> None:
         self._starts: list[float] = []
         self._ends: list[float] = []
         self._elapsed: list[float] = []
-        for start, end in sorted((call.start, call.end) for call in calls):
+        for start, end in sorted(span for call in calls for span in call.spans):
             if self._ends and start <= self._ends[-1]:
                 self._ends[-1] = max(self._ends[-1], end)
             else:
@@ -54,8 +56,8 @@ def _timeline(calls: Sequence[LoggedCall]) -> dict[str, Any]:
         groups.setdefault(call.batch, []).append(call)
     rows = [row for group in groups.values() for row in walk(group)]
     clock = _BusyClock(call for call, _ in rows)
-    row_numbers = {call.uid: number for number, (call, _) in enumerate(rows)}
-    resumed = _resumptions(call for call, depth in rows if depth == 0)
+    row_numbers = {uid: number for number, (call, _) in enumerate(rows) for uid in (call.uid, *call.later_uids)}
+    has_many_files = len({file for call, _ in rows for file in call.files}) > 1
     batch_numbers: dict[LoggedBatch, int] = {}
     batches: list[dict[str, Any]] = []
     drawn: list[dict[str, Any]] = []
@@ -66,11 +68,11 @@ def _timeline(calls: Sequence[LoggedCall]) -> dict[str, Any]:
             aborted_at = None if batch.aborted_at is None else clock(batch.aborted_at)
             batches.append(
                 {
-                    "agent": batch.agent and one_line(batch.agent),
+                    "agent": batch.agent_label and one_line(batch.agent_label, 400),
                     "time": call.start,
                     "abort": aborted_at,
                     "run": batch.run_id and one_line(batch.run_id),
-                    "resumed": batch.resumed,
+                    "resumptions": batch.resumptions + batch.resumed,
                 }
             )
         arguments, code, text = previews(call)
@@ -85,13 +87,17 @@ def _timeline(calls: Sequence[LoggedCall]) -> dict[str, Any]:
             "arguments": arguments,
             "code": code,
             "text": text,
+            "files": ", ".join(os.path.basename(file) for file in call.files) if has_many_files else None,
         }
         drawn.append(
             {
                 **{name: escape(value) for name, value in texts.items() if value},
                 "failed": call.failed,
                 "suspended": call.suspended,
-                "resumes": row_numbers.get(resumed.get(call.uid, "")),
+                "inDoubt": call.is_in_doubt,
+                "questions": [_drawn_question(question, call) for question in call.questions],
+                "seconds": {kind: round(seconds, 6) for kind, seconds in call.seconds().items()},
+                "times": (call.start, call.end),
                 "depth": depth,
                 "batch": batch_numbers[batch],
                 "waitedFor": row_numbers.get(call.waited_for or ""),
@@ -101,17 +107,16 @@ def _timeline(calls: Sequence[LoggedCall]) -> dict[str, Any]:
     return {"batches": batches, "calls": drawn}
 
 
-def _resumptions(calls: Iterable[LoggedCall]) -> dict[str, str]:
-    """For the uid of each call that resumes an earlier one, the uid of that one."""
-    latest: dict[tuple[str | None, str, str], str] = {}
-    resumed = {}
-    for call in calls:
-        if call.batch.run_id is not None:
-            key = (call.batch.agent, call.batch.run_id, call.call_id)
-            if call.batch.resumed and key in latest:
-                resumed[call.uid] = latest[key]
-            latest[key] = call.uid
-    return resumed
+def _drawn_question(question: Question, call: LoggedCall) -> dict[str, Any]:
+    return {
+        "story": story(question, call),
+        "by": question.by and one_line(question.by),
+        "id": question.pending_id and one_line(question.pending_id),
+        "reason": question.reason and one_line(question.reason, 2_000),
+        "askedAt": question.asked_at,
+        "answeredAt": question.pending_id and question.answered_at,
+        "expiresAt": None if question.answer else question.expires_at,
+    }
 
 
 def _digest(source: str) -> str:

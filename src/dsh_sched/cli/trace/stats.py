@@ -10,6 +10,7 @@ from rich.cells import cell_len
 
 from ..escaping import one_line
 from .calls import LoggedCall, walk
+from .words import duration
 
 _HEADINGS = ("Calls", "Failed", "Suspended", "Open", "Running", "Median", "p95", "Max", "Characters shown")
 
@@ -18,7 +19,7 @@ class _Tally:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._errors: Counter[str] = Counter()
-        self._waited = {"queued": 0.0, "approval": 0.0}
+        self._waited = {"queued": 0.0, "approval": 0.0, "suspended": 0.0}
         self._running = array.array("d")
 
     def add(self, call: LoggedCall) -> None:
@@ -34,11 +35,11 @@ class _Tally:
         )
         if call.failed:
             self._errors[call.status] += 1
-        for kind, start, end in call.phases:
+        for kind, seconds in call.seconds().items():
             if kind == "running":
-                self._running.append(end - start)
+                self._running.append(seconds)
             elif kind in self._waited:
-                self._waited[kind] += end - start
+                self._waited[kind] += seconds
 
     def to_json(self) -> dict[str, Any]:
         running = sorted(self._running)
@@ -64,7 +65,7 @@ def statistics(calls: Iterable[LoggedCall]) -> dict[str, Any]:
     agents: dict[str | None, _Tally] = defaultdict(_Tally)
     for root in calls:
         for call, _ in walk([root]):
-            for tally in (total, tools[call.name], agents[call.batch.agent]):
+            for tally in (total, tools[call.name], agents[call.batch.agent_label]):
                 tally.add(call)
     return {"total": total.to_json(), "tools": _ranked(tools), "agents": _ranked(agents)}
 
@@ -88,10 +89,6 @@ def statistics_text(figures: dict[str, Any]) -> Iterator[str]:
     errors = [f"{count:,} {one_line(code, 40)}" for code, count in figures["total"]["errors"].items()]
     if errors:
         yield f"\nFailures: {', '.join(errors)}"
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
 
 
 def _percentile(ordered: list[float], percent: int) -> float | None:

@@ -19,7 +19,7 @@ from dsh_sched import (
 from ..cards import call_card, call_title, result_card
 from ..escaping import one_line
 from .calls import LoggedCall, walk
-from .stats import duration
+from .words import duration, story_with_author
 
 _OPEN_STATES = {
     "not started": "not started",
@@ -39,16 +39,16 @@ def transcript(
         if root.batch is not batch:
             gap, batch = "" if batch is None else "\n", root.batch
             when = datetime.datetime.fromtimestamp(root.start)
-            agent = "" if batch.agent is None else f", agent {one_line(batch.agent)}"
+            agent = "" if batch.agent_label is None else f", agent {one_line(batch.agent_label)}"
             run = "" if batch.run_id is None else f", run {one_line(batch.run_id)}{', resumed' * batch.resumed}"
             yield Text(f"{gap}Batch at {when:%Y-%m-%d %H:%M:%S}{agent}{run}", "bold")
         # A call's result comes after its sub-calls, as it did when they ran.
         endings: list[list[Text]] = []
-        agents = [root.batch.agent]  # Of the batch, and then of each call above this one.
+        agents = [root.batch.names]  # Of the batch, and then of each call above this one.
         for call, depth in walk([root]):
             while len(endings) > depth:
                 yield from endings.pop()
-            agents[depth + 1 :] = [call.batch.agent]
+            agents[depth + 1 :] = [call.batch.names]
             opening, ending = _card(call, tools.get(call.name), max_lines, agents[-1] != agents[-2])
             yield from _indented(opening, depth)
             endings.append(_indented(ending, depth + 1))
@@ -110,12 +110,15 @@ def _heading(call: LoggedCall, title: Text, names_agent: bool) -> Text:
     mark, style = _mark(call)
     parts = [Text(one_line(call.call_id, 60), "dim"), Text(one_line(call.name, 60), "bold"), title]
     if names_agent:
-        parts.append(Text("root scope" if call.batch.agent is None else f"agent {one_line(call.batch.agent, 60)}"))
+        agent = call.batch.agent_label
+        parts.append(Text("root scope" if agent is None else f"agent {one_line(agent)}"))
     if call.open_state is not None:
         parts.append(Text(f"no result: {_OPEN_STATES[call.open_state]}", style))
     elif call.code:
         parts.append(Text(one_line(call.code, 60), style))
-    if call.approval:
+    if call.questions:
+        parts += [Text(story_with_author(question, call), "yellow") for question in call.questions]
+    elif call.approval:
         parts.append(Text(f"approval: {one_line(call.approval, 40)}", "yellow"))
     for kind, start, end in call.phases:
         if kind == "running":
