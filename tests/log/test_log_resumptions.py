@@ -49,7 +49,8 @@ def test_the_logs_of_four_workers_of_the_first_release_give_one_row_for_each_cal
     ]
     assert stories(data)[1] == ("a", "ok", "Waited up to 627 ms for approval: allowed once")
     assert stories(data)[5] == ("p:ptc:2", "ok", "Waited up to 944 ms for approval: allowed once")
-    assert list(data["calls"][-1]["seconds"])[-4:] == ["unknown", "interrupted", "running", "commit"]
+    kinds = [kind for kind, _, _ in data["calls"][-1]["phases"]]
+    assert kinds[-6:] == ["unknown", "interrupted", "queued", "policy", "running", "commit"]
     assert (data["title"], data["batches"][0]["resumptions"]) == ("calls-0.jsonl and 3 more", 3)
     for logs in itertools.islice(itertools.permutations(WORKERS), 1, None, 5):
         assert draw(*logs, logs[0])["calls"] == data["calls"]
