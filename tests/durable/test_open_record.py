@@ -31,8 +31,8 @@ async def test_only_the_calls_that_are_submitted_again_run(runtime, paid):
     await runtime.run_batch(CALLS, run_id="r")
     async with runtime.open_batch(run_id="r") as batch:
         assert (batch.record.calls, batch.record.takes_more) == (CALLS, False)
-        batch.record.answer({item.id: "allowed-once" for item in batch.record.pending()})
-        assert batch.record.pending() == []
+        batch.record.answer({item.id: "allowed-once" for (item,) in batch.record.pending().values()})
+        assert batch.record.pending() == {}
         batch.submit(CALLS[0])
         batch.record.keep_open()
     assert paid == ["a"]
@@ -49,3 +49,13 @@ async def test_a_batch_that_was_kept_open_takes_more_calls(runtime, paid):
             batch.record.keep_open()
     (run,) = await runtime.runs()
     assert (run.state, [item.call_id for item in run.pending], paid) == ("suspended", ["a", "b", "c"], [])
+
+
+async def test_the_items_of_a_program_are_listed_under_its_call(runtime):
+    agent = runtime.agent("coder")
+    agent.present_as("both")
+    program = ToolCall("p", "run_code", {"code": "await tools.pay(to='x')", "description": "Pay"})
+    await agent.run_batch([program], run_id="r")
+    async with agent.open_batch(run_id="r") as batch:
+        assert {id: [item.name for item in items] for id, items in batch.record.pending().items()} == {"p": ["pay"]}
+        batch.record.keep_open()

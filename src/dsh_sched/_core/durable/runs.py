@@ -203,8 +203,13 @@ class _OpenRecord:
         self._site = site
         self._run = run
 
-    def pending(self) -> list[Pending]:
-        return [question.pending() for question in self._run.history.needed_questions()]
+    def pending(self) -> dict[str, list[Pending]]:
+        history = self._run.history
+        items: dict[str, list[Pending]] = {}
+        for question in history.needed_questions():
+            root = history.calls[question.call.entry["key"].partition(".")[0]]
+            items.setdefault(root.entry["callId"], []).append(question.pending())
+        return items
 
     def answer(self, answers: Answers) -> None:
         _take_answers(self._site, self._run, answers)

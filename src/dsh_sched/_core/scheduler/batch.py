@@ -66,8 +66,8 @@ class BatchRecord(Protocol):
     takes_more: bool
     """Whether calls may be submitted after those."""
 
-    def pending(self) -> list[Pending]:
-        """What the run waits for at this moment, whether or not those calls have been submitted again."""
+    def pending(self) -> dict[str, list[Pending]]:
+        """What the run waits for at this moment, by the id of the batch's own call that each item is under."""
 
     def answer(self, answers: Mapping[str, Any]) -> None:
         """Take answers, as ``answers=`` does. They reach the calls that are submitted afterwards."""
