@@ -1,5 +1,6 @@
 """The Linux layer, which is the boundary: the seccomp filters, Landlock, and the parent-death signal."""
 
+import contextlib
 import ctypes
 import os
 import re
@@ -43,8 +44,10 @@ class Kernel:
             self._may_have_gate = tuple(map(int, re.findall(r"\d+", system.release)[:2])) >= _GATE_SINCE
 
     def die_with(self, parent: int) -> None:
+        """Some platforms, such as AWS Lambda, deny ``prctl``. `confine` fails there, so no confined child lacks it."""
         if self._libc is not None:
-            self._call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
+            with contextlib.suppress(OSError):
+                self._call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
 
