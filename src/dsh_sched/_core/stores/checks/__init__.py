@@ -1,0 +1,1 @@
+"""The checks that a store must pass. They need no test framework."""
