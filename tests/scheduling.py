@@ -51,7 +51,9 @@ class Bench:
         self._began = anyio.current_time()
         runtime.register(plain_tool("parallel", self.body, is_concurrency_safe=True))
         runtime.register(plain_tool("exclusive", self.body))
-        runtime.register(plain_tool("claimed", self.body, claims=lambda a: Claims(a["reads"], a["writes"])))
+        runtime.register(
+            plain_tool("claimed", self.body, claims=lambda a: Claims(a["reads"], a["writes"], shared=False))
+        )
         runtime.register(plain_tool("shared", self.body, claims=lambda a: Claims(a["reads"], a["writes"], shared=True)))
         runtime.on("tools/result", self._on_result)
 

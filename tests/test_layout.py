@@ -16,8 +16,8 @@ PACKAGE = ROOT / "src" / "dsh_sched"
 EDGES = ["cli", "integrations", "mcp", "providers", "testing", "workspace", "policies"]
 FRONTS = ["aio", "log", "store"]  # They export parts of the core.
 CORE = ["runtime", "ptc", "durable", "scheduler", "pipeline", "log", "tools", "schema", "stores", "values", "backends"]
-# The kit listens to the core's own events, and a limit must be taken together with shared claims.
-MAY_USE_THE_CORE = ("testing/", "policies/_limit.py")
+# The kit listens to the core's own events. Two policies do what no listener could, as `runtime/inherited.py` says.
+MAY_USE_THE_CORE = ("testing/", "policies/_errors.py", "policies/_limit.py")
 
 
 def module_name(path):
@@ -64,7 +64,7 @@ def test_the_core_imports_only_downwards(layer):
 @pytest.mark.parametrize("layer", EDGES)
 def test_an_edge_imports_only_public_names_from_below(layer):
     def is_allowed(path, parts):
-        if not parts or parts[0] == layer or parts[0] in dsh_sched.__all__:
+        if not parts or parts[0] == layer or parts[0] in (*dsh_sched.__all__, "__version__"):
             return True
         if parts[0] == "_core":
             return path.relative_to(PACKAGE).as_posix().startswith(MAY_USE_THE_CORE)

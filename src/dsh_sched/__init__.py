@@ -77,6 +77,8 @@ from ._core.values.json import JsonValue
 from ._core.values.pending import Pending
 from ._core.values.results import ToolExecutionFailure, ToolExecutionResult, ToolExecutionSuccess, ToolResult
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AbortSignal",
     "Accept",

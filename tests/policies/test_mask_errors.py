@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from dsh_sched import Ask, ToolCall, ToolError, ToolRunContext, tool
-from dsh_sched.policies import mask_errors
+from dsh_sched.policies import mask_errors, show_errors
 from loops import open_runtime
 
 pytestmark = pytest.mark.loops
@@ -78,10 +78,9 @@ PLACES = {
 
 
 async def run(set_up, call=None, **options):
-    """Runs one call in a masked agent. Gives its result, and all that the log and activity were told."""
+    """Runs one call in an agent. Gives its result, and all that the log and activity were told."""
     told = []
     async with open_runtime(mode="both" if call else "native", log=told) as runtime:
-        mask_errors(runtime)
         runtime.on("tools/activity", lambda activity: told.append(activity.to_json()))
         runtime.register(tool(on_the_loop, name="inner"))
         agent = runtime.agent("agent", **options)
@@ -137,8 +136,8 @@ async def test_an_approver_or_a_classifier_that_raises_tells_only_the_logger(cap
     assert result.error.info.code == "NOT_APPROVED"
     assert "hunter2" not in told + repr(result)
     result, told = await run(body(fine, claims=leak))
-    assert result.text == "fine"
-    assert "hunter2" not in told
+    assert result.error.info.code == "CLAIMS_FAILED"
+    assert "hunter2" not in told + repr(result)
     assert [SECRET in report for report in reported(caplog).values()] == [True, True]
 
 
@@ -155,12 +154,31 @@ async def test_a_logger_that_fails_lets_nothing_out():
     assert "hunter2" not in told + repr(result)
 
 
-async def test_a_listener_ahead_may_word_an_exception_and_the_disposer_ends_the_masking():
+async def test_a_listener_may_word_an_exception():
     async with open_runtime() as runtime:
         body(on_the_loop)(runtime)
-        unmask = mask_errors(runtime)
-        forget = runtime.on("tools/error", lambda execution, error: "the database is down", prepend=True)
+        runtime.on("tools/error", lambda execution, error: "the database is down")
         assert (await runtime.execute(ToolCall("", "work"))).text == "Error: the database is down"
-        forget()
+
+
+async def test_the_nearest_scope_decides_which_types_are_shown():
+    async def shown(*scopes):
+        return [SECRET in (await scope.execute(ToolCall("", "work"))).text for scope in scopes]
+
+    async with open_runtime() as runtime:
+        body(on_the_loop)(runtime)
+        middle = runtime.agent("middle")
+        inner = middle.agent("inner")
+        show_errors(runtime, OSError)
+        assert await shown(runtime, middle, inner) == [False, False, False]
+        hide = show_errors(runtime, ValueError)
+        unmask = mask_errors(middle)
+        assert await shown(runtime, middle, inner) == [True, False, False]
+        show_errors(inner, Exception)
+        assert await shown(runtime, middle, inner) == [True, False, True]
         unmask()
-        assert (await runtime.execute(ToolCall("", "work"))).text == f"Error: {SECRET}"
+        assert await shown(middle) == [True]
+        hide()
+        assert await shown(runtime, middle, inner) == [False, False, True]
+        with pytest.raises(TypeError, match="exception classes"):
+            show_errors(runtime)

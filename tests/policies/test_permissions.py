@@ -2,6 +2,7 @@ import pytest
 
 from dsh_sched import Allow, Ask, Deny, ToolCall, tool
 from dsh_sched.policies import permissions
+from dsh_sched.store import MemoryStore
 from loops import open_runtime
 
 pytestmark = pytest.mark.loops
@@ -100,3 +101,28 @@ async def test_malformed_rules_are_refused_at_once(rules):
     async with open_runtime() as runtime:
         with pytest.raises((TypeError, ValueError), match=next(iter(rules))):
             permissions(runtime, **rules)
+
+
+async def test_no_listener_undoes_an_ask():
+    assert await outcome({"ask": ["*"]}, after=always(Allow())) == ["asked", "ran"]
+    assert "ran" not in await outcome({"ask": ["*"]}, after=always(Allow()), answer="rejected")
+    assert await outcome({"ask": ["*"]}, after=always(Ask("mine"))) == ["asked", "ran"]
+
+
+async def test_an_agents_ask_holds_against_a_listener_on_the_runtime():
+    @tool
+    async def refund() -> None:
+        raise AssertionError("it ran")
+
+    async with open_runtime(store=MemoryStore()) as runtime:
+        runtime.register(refund)
+        runtime.on("tools/pre-execute", always(Allow()))
+        agent = runtime.agent("clerk")
+        permissions(agent, ask=["refund"])
+        batch = await agent.run_batch([ToolCall("", "refund")], run_id="r")
+    assert [(item.kind, item.name) for item in batch.pending] == [("approval", "refund")]
+
+
+async def test_a_name_that_is_no_tool_is_logged_once_with_the_nearest(caplog):
+    assert await outcome({"ask": ["git_psuh", "other_*", "run_code"], "allow": ["git_push"]}) == ["ran"]
+    assert caplog.messages == ["the permission rules name 'git_psuh', which is no tool; the nearest is 'git_push'"]

@@ -17,7 +17,7 @@ def sandbox_config():
 
 
 def claiming(args):
-    return Claims(writes=["record"], shared=True)
+    return Claims(writes=["record"])
 
 
 @shared

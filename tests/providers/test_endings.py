@@ -47,6 +47,12 @@ NOT_MEANT = [
 ]
 
 
+async def slowly(events):
+    for event in events:
+        yield event
+        await anyio.sleep(0.001)
+
+
 @pytest.mark.parametrize(("api", "reason"), NOT_MEANT)
 def test_no_call_of_a_withdrawn_reply_runs(api, reason, in_runtime, ran):
     @in_runtime
@@ -56,6 +62,7 @@ def test_no_call_of_a_withdrawn_reply_runs(api, reason, in_runtime, ran):
             await api.provider.run(scope, reply),
             await api.provider.run(scope, api.reply_type.model_construct(**reply)),
             await api.provider.run_stream(scope, events, eager=False),
+            await api.provider.run_stream(scope, slowly(events)),
         ]
         for turn in turns:
             assert turn.stop_reason == reason
@@ -83,7 +90,7 @@ def test_an_eager_stream_that_is_withdrawn_aborts_what_it_began_and_starts_no_mo
                 yield event
 
         scope.register(hang)
-        turn = await api.provider.run_stream(scope, stream())
+        turn = await api.provider.run_stream(scope, stream(), eager=True)
         checked(api, turn)
         assert (codes(turn)[0], turn.stop_reason, ran) == ("ABORTED", reason, [])
 
@@ -123,9 +130,11 @@ def test_a_call_that_began_before_a_fallback_is_answered_and_not_run_again(in_ru
 
     @in_runtime
     async def _(scope):
-        turn = await ANTHROPIC.provider.run_stream(scope, anthropic_forms(blocks, "tool_use")[1])
+        turn = await ANTHROPIC.provider.run_stream(scope, anthropic_forms(blocks, "tool_use")[1], eager=True)
         assert turn.assistant["content"] == [FALLBACK, use("a", "one"), use("d", "two")]
         assert (ANTHROPIC.answered(turn.messages), ran) == ([("a", "one"), ("d", "two")], ["one", "two"])
+        turn = await ANTHROPIC.provider.run_stream(scope, anthropic_forms(blocks, "tool_use")[1])
+        assert turn.assistant["content"] == [FALLBACK, use("c", "one"), use("d", "two")]
 
 
 def test_a_paused_turn_says_so_and_keeps_the_server_call_that_is_to_go_on(in_runtime):
@@ -192,9 +201,12 @@ def test_an_option_that_a_turn_cannot_take_is_refused_before_anything_runs(api, 
         assert ran == []
 
 
-@pytest.mark.parametrize(("eager", "early"), [(True, ["one"]), (False, [])])
-async def test_only_an_eager_stream_starts_a_call_while_the_next_arrives(api, eager, early, ran, autojump_clock):
-    @tool
+@pytest.mark.parametrize(
+    ("eager", "read_only", "early"),
+    [(True, False, ["one"]), (False, True, []), (None, True, ["one"]), (None, False, [])],
+)
+async def test_which_calls_start_while_the_next_arrives(api, eager, read_only, early, ran, autojump_clock):
+    @tool(read_only=read_only)
     async def echo(text: str) -> None:
         """Note the text."""
         ran.append(text)

@@ -184,7 +184,8 @@ async def test_slips_are_corrected_before_policy_and_only_for_the_providers(api,
         turn = await run(runtime, [(f"c{n}", "find", json.dumps(one)) for n, one in enumerate(written)])
         assert (await runtime.execute(ToolCall("p", "find", written[1]))).is_error
     assert checked(api, turn)[:2] == ['["5",5,true,"start"]', '["q",10,false,null]']
-    assert seen[:4] == [{"query": "5", "limit": 5, "exact": True}, {"query": "q", "after": None}, *written[2:]]
+    corrected = [{"query": "5", "limit": 5, "exact": True}, {"query": "q", "after": None}, *written[2:]]
+    assert seen[:4] == [{"limit": 10, "exact": False, "after": "start", **arguments} for arguments in corrected]
     assert codes(turn)[2:] == ["INVALID_ARGS"] * 2
 
 

@@ -23,7 +23,7 @@ class Interrupted:
         self.started, self.cleaned = anyio.Event(), False
         events = api.events([("a", "hang", "{}"), ("b", "echo", '{"text": "@@@@@@"}')])
         self.events = events[: next(index for index, event in enumerate(events) if "@" in json.dumps(event))]
-        scope.register(tool(self.hang))
+        scope.register(tool(self.hang, read_only=True))
 
     async def hang(self) -> None:
         """Hang."""
@@ -175,7 +175,7 @@ def test_chat_arguments_that_go_on_after_their_call_has_started_break_the_stream
         parts.append(fragment('{"text": "x"}', index=0))
         chunks = [CHAT.chunk({"tool_calls": [part]}) for part in parts]
         with pytest.raises(BrokenStreamError, match="went on"):
-            await CHAT.provider.run_stream(scope, [*chunks, CHAT.chunk({}, "stop")])
+            await CHAT.provider.run_stream(scope, [*chunks, CHAT.chunk({}, "stop")], eager=True)
 
 
 def test_blank_refusals_withdraw_nothing(in_runtime):

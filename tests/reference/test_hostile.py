@@ -19,6 +19,7 @@ from dsh_sched import (
     ToolExecutionSuccess,
     ToolFailure,
     ToolOutputDefinition,
+    policies,
 )
 from dsh_sched.log import read_log
 from loops import open_runtime
@@ -177,8 +178,9 @@ async def test_a_malformed_result_still_reaches_finalize_content_once(runtime):
     assert seen == ["INVALID_TOOL_OUTPUT"]
 
 
-async def test_an_ordinary_exception_gives_only_its_message_and_its_traceback_goes_to_logging(runtime, caplog):
+async def test_a_shown_exception_gives_only_its_message_and_its_traceback_goes_to_logging(runtime, caplog):
     error = OSError("disk full")
+    policies.show_errors(runtime, OSError)
     runtime.register(make(body=failing(error)))
     assert (await call(runtime)).error == ToolFailure("disk full")
     assert [record.exc_info[1] for record in caplog.records] == [error]
@@ -194,6 +196,7 @@ async def test_an_exception_group_shows_its_real_cause(runtime):
             group.start_soon(failing(QuotaError("over quota")))
 
     runtime.register(make(body=body))
+    policies.show_errors(runtime, Exception)
     runtime.register(make("two", body=failing(ExceptionGroup("both", [ValueError("a"), nested(OSError("b"), 2)]))))
     assert (await call(runtime)).error == ToolFailure("over quota", ToolErrorInfo("QuotaError", "QUOTA"))
     assert (await call(runtime, "two")).text == "Error: a; b"

@@ -89,7 +89,7 @@ async def test_a_holder_keeps_them_until_its_body_has_really_ended(virtual_clock
         {"abort_at": 1} if ending == "abort" else {}
     )
     options = {
-        "claims": lambda _: Claims(writes=["k"], shared=True),
+        "claims": lambda _: Claims(writes=["k"]),
         "timeout_ms": 1000 if ending == "timeout" else None,
     }
     async with open_bench() as bench:
@@ -101,7 +101,7 @@ async def test_a_holder_keeps_them_until_its_body_has_really_ended(virtual_clock
 
 async def test_the_wait_is_no_part_of_the_timeout(virtual_clock):
     async with open_bench() as bench:
-        claims = Claims(writes=["k"], shared=True)
+        claims = Claims(writes=["k"])
         bench.runtime.register(plain_tool("timed", bench.body, claims=lambda _: claims, timeout_ms=2000))
         await bench.apart(shared("a", 9, writes=["k"]), ToolCall("b", "timed", {"seconds": 1, "at": 1}))
     assert (bench.outcomes_of("b"), bench.ends["b"]) == (["ok"], 10)
@@ -172,20 +172,20 @@ async def test_a_nested_call_without_the_token_fails_and_is_told_of_it(virtual_c
 
 
 @pytest.mark.parametrize("broken", [lambda: 1 / 0, lambda: None], ids=["raises", "no claims"])
-async def test_a_tool_that_has_shared_claims_fails_when_it_cannot_compute_them(broken):
+async def test_a_call_whose_claims_cannot_be_computed_fails_whatever_came_before(broken):
     def claims(args):
-        return broken() if args.get("broken") else Claims(writes=["k"], shared=True)
+        return broken() if args.get("broken") else Claims(writes=["k"])
 
     async with open_bench() as bench:
         bench.runtime.register(plain_tool("t", bench.body, claims=claims))
-        calls = [ToolCall(name, "t", {"broken": name == "b"}) for name in "abc"]
-        assert outcomes((await bench.runtime.run_batch(calls)).results) == ["ok", "CLAIMS_FAILED", "ok"]
+        calls = [ToolCall(name, "t", {"broken": name in "zb"}) for name in "zabc"]
+        assert outcomes((await bench.runtime.run_batch(calls)).results) == ["CLAIMS_FAILED", "ok"] * 2
     assert list(bench.starts) == ["a", "c"]
 
 
 async def test_a_tool_that_is_replaced_while_its_call_waits_does_not_run_under_the_old_claims(virtual_clock):
     def claiming(name):
-        return plain_tool("t", bench.body, claims=lambda _: Claims(writes=[name], shared=True))
+        return plain_tool("t", bench.body, claims=lambda _: Claims(writes=[name]))
 
     async with open_bench() as bench, anyio.create_task_group() as group:
         dispose = bench.runtime.register(claiming("k"))
@@ -222,7 +222,7 @@ async def test_fifty_conversations_lose_no_update():
         balances[args["to"]] = before + 1
 
     async with open_runtime() as runtime, anyio.create_task_group() as group:
-        runtime.register(plain_tool("add", add, claims=lambda args: Claims(writes=[args["to"]], shared=True)))
+        runtime.register(plain_tool("add", add, claims=lambda args: Claims(writes=[args["to"]])))
         for number in range(50):
             group.start_soon(runtime.agent(str(number)).run_batch, [ToolCall("", "add", {"to": to}) for to in "aba"])
     assert balances == {"a": 100, "b": 50}

@@ -107,9 +107,10 @@ async def test_only_the_body_and_policy_see_a_secret_however_the_call_ends():
             gone = batch.submit(calls[0])
             dispose()
         codes = [result.error.info.code for result in (*refused, hidden, await gone.result())]
-    assert (first.value, guarded[0]) == (True, calls[0].arguments)
+    assert (first.value, guarded[0]) == (True, {**calls[0].arguments, "token": None})
     assert codes == ["INVALID_ARGS"] * 5 + ["UNKNOWN_TOOL"] * 2
-    assert shown[0] == shown[-1] == shown[-2] == {"card": MASK, "amount": 7}
+    assert shown[-1] == shown[-2] == {"card": MASK, "amount": 7}
+    assert shown[0] == {**shown[-1], "token": None}
     assert f"arguments.card: '{MASK}' does not match" in refused[0].text
     said = [[event["data"].get(key) for key in ("arguments", "rawArguments", "content")] for event in events]
     assert "'amount': 7" in str(said)
@@ -125,7 +126,7 @@ async def test_a_pending_item_is_masked_and_the_resumed_body_gets_the_secret():
         runtime.on("tools/pre-execute", ask)
         (pending,) = (await runtime.run_batch([ToolCall("c", "pay", {"card": "4242"})], run_id="r")).pending
         (listed,) = await runtime.runs()
-        assert pending.arguments == listed.pending[0].arguments == {"card": MASK}
+        assert pending.arguments == listed.pending[0].arguments == {"card": MASK, "amount": 1, "token": None}
         assert (await runtime.resume("r", {pending.id: "allowed-once"})).results[0].value is True
 
 

@@ -16,6 +16,10 @@ class Level(enum.IntEnum):
     LOW = 1
 
 
+class RowByRow(HostFreezer):
+    freeze_in_bulk = Freezer.freeze_in_bulk
+
+
 def table(count=700):
     return [{"id": i, "name": f"row {i}", "score": i / 2 if i % 3 else None, "kept": True} for i in range(count)]
 
@@ -38,7 +42,7 @@ def test_an_odd_row_fares_as_it_would_alone(place):
     for row in ROWS:
         rows = table()
         rows[place] = row
-        assert outcome_of(HostFreezer(), rows) == outcome_of(Freezer(), rows)
+        assert outcome_of(HostFreezer(), rows) == outcome_of(RowByRow(), rows)
 
 
 def test_rows_are_copied():

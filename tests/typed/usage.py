@@ -29,7 +29,7 @@ def add(a: int, b: int = 1) -> int:
     return a + b
 
 
-@tool(claims=lambda args: Claims(writes=[args["key"]], shared=True), cancellable=False)
+@tool(claims=lambda args: Claims(writes=[args["key"]]), cancellable=False)
 async def lookup(key: str, ctx: ToolRunContext[Deps]) -> str:
     assert_type(ctx.deps, Deps)
     assert_type(ctx.scope, Scope)

@@ -1,11 +1,11 @@
 """The ``dsh-sched`` command."""
 
 import argparse
-import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
 
+from dsh_sched import __version__
 from dsh_sched.log import LogError
 from dsh_sched.store import RunBusyError, StoreError
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="dsh-sched", description="Run an agent's tool calls: fast, in a safe order, under policy."
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {importlib.metadata.version('dsh-sched')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (run, runs, resume, tools, doctor, log, stress, serve):
         command.add_parser(subparsers)

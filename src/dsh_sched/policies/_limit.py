@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from dsh_sched import Scope
 
-from .._core.runtime.limits import add_limit
+from .._core.runtime.inherited import add_limit
 from ._names import NamePatterns
 
 

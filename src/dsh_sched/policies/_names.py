@@ -14,5 +14,10 @@ class NamePatterns:
         if not all(isinstance(pattern, str) for pattern in self.patterns):
             raise TypeError(f"{option} is a list of tool names or patterns, as strings, not {self.patterns!r:.200}")
 
+    @property
+    def plain_names(self) -> list[str]:
+        """The patterns that have no wildcard."""
+        return [pattern for pattern in self.patterns if not set(pattern) & set("*?[")]
+
     def __contains__(self, name: str) -> bool:
         return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)

@@ -1,5 +1,7 @@
 """Allow, ask and deny rules by tool name."""
 
+import difflib
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Literal
 
@@ -7,6 +9,9 @@ from dsh_sched import Allow, Ask, Deny, PreToolDecision, Scope, ToolErrorInfo, T
 
 from ._names import NamePatterns
 
+logger = logging.getLogger("dsh_sched")
+
+_RESERVED = ("run_code", "search_tool_docs")
 _DENIED = ToolErrorInfo("PermissionError", "PERMISSION_DENIED")
 
 
@@ -20,32 +25,47 @@ def permissions(
 ) -> Callable[[], None]:
     """Decide calls by patterns such as ``"github_*"``. Deny beats ask, ask beats allow, and all beat ``default``.
 
-    Other listeners still judge a call that is allowed or asked about, and none can let a denied one run.
+    Other listeners still judge a call that is allowed or asked about, but none can overrule ``deny`` or ``ask``.
     """
     rules = {"deny": NamePatterns("deny", deny), "ask": NamePatterns("ask", ask), "allow": NamePatterns("allow", allow)}
     if default not in tuple(rules):
         raise ValueError(f'default must be "allow", "ask" or "deny", not {default!r}')
 
-    def verdict(name: str) -> str:
-        return next((kind for kind, patterns in rules.items() if name in patterns), default)
+    unchecked = [name for patterns in rules.values() for name in patterns.plain_names if name not in _RESERVED]
 
-    def refusal(execution: ToolExecution) -> str | None:
-        return f"the permission rules deny tool {execution.name!r}" if verdict(execution.name) == "deny" else None
+    def judge(execution: ToolExecution) -> str | Ask | None:
+        if unchecked:
+            _warn_of_unknown_names(unchecked, scope, execution.scope)
+        name = execution.name
+        verdict = next((kind for kind, patterns in rules.items() if name in patterns), default)
+        if verdict == "deny":
+            return f"the permission rules deny tool {name!r}"
+        return Ask(f"the permission rules ask before tool {name!r} runs") if verdict == "ask" else None
 
     async def decide(execution: ToolExecution, proceed: Callable[[], Awaitable[PreToolDecision]]) -> PreToolDecision:
-        if reason := refusal(execution):
-            return Deny(reason, _DENIED)
+        verdict = judge(execution)
+        if isinstance(verdict, str):
+            return Deny(verdict, _DENIED)
         decision = await proceed()
-        if isinstance(decision, Allow) and verdict(execution.name) == "ask":
-            return Ask(f"the permission rules ask before tool {execution.name!r} runs")
-        return decision
+        return verdict if verdict is not None and isinstance(decision, Allow) else decision
 
     # The listener denies before anyone is asked to approve. The guard holds if a listener ahead overrules it.
     remove_listener = scope.on("tools/pre-execute", decide, prepend=True)
-    remove_guard = scope.guard(refusal)
+    remove_guard = scope.guard(judge)
 
     def dispose() -> None:
         remove_listener()
         remove_guard()
 
     return dispose
+
+
+def _warn_of_unknown_names(unchecked: list[str], *scopes: Scope) -> None:
+    """A misspelt name leaves its tool unguarded. Tools may be added after the rules, so this waits for a call."""
+    while unchecked:
+        name = unchecked.pop(0)
+        if not any(scope.get(name) for scope in scopes):
+            tools = {schema.name for scope in scopes for schema in scope.schemas()}
+            nearest = difflib.get_close_matches(name, tools, n=1, cutoff=0)
+            advice = f"; the nearest is {nearest[0]!r}" if nearest else ""
+            logger.warning("the permission rules name %r, which is no tool%s", name, advice)

@@ -129,7 +129,7 @@ def _reader(store: SpillStore, page_chars: int) -> ToolDefinition:
         return f"{shown}\n[Go on with offset={int(args['offset']) + len(shown)}.]"
 
     # A stored result never changes, so reading one conflicts with nothing.
-    @tool(name=_READER, claims=lambda args: Claims(), render=render)
+    @tool(name=_READER, claims=lambda args: Claims(), read_only=True, render=render)
     def read_spill(
         id: str,
         offset: Annotated[int, Meta(ge=0)] = 0,

@@ -44,7 +44,8 @@ class Reply(abc.ABC, Generic[_A]):
     def feed(self, event: Json) -> None: ...
 
     @abc.abstractmethod
-    def release_early(self) -> None: ...
+    def release_early(self, with_effects: bool) -> None:
+        """Without ``with_effects``, only up to the first call that is not ``read_only``."""
 
     @abc.abstractmethod
     def release_rest(self) -> None:
@@ -61,6 +62,10 @@ class Reply(abc.ABC, Generic[_A]):
 
     @abc.abstractmethod
     def answers(self, answered: Answered, contexts: Sequence[UserMessage]) -> list[Json]: ...
+
+    def is_read_only(self, name: object) -> bool:
+        definition = self._scope.get(real_name(self._scope, str(name)))
+        return definition is not None and definition.read_only
 
     def takes_arguments(self, name: str) -> bool:
         """Whether ``{}`` could be a placeholder for this tool's arguments."""

@@ -80,7 +80,10 @@ async def _off_loop(function: Callable[[], _T]) -> _T:
     return function()
 
 
-async def run_streamed(reply: Reply[_A], scope: Scope, events: Events, eager: bool, options: BatchOptions) -> Turn[_A]:
+async def run_streamed(
+    reply: Reply[_A], scope: Scope, events: Events, eager: bool | None, options: BatchOptions
+) -> Turn[_A]:
+    """With ``eager=None``, calls start early up to the first that may have effects, as none overtakes another."""
     _check_options(options)
     if not isinstance(events, (AsyncIterable, Iterable)) or isinstance(events, dict) or hasattr(events, "model_dump"):
         raise TypeError(f"run_stream takes a stream of events, not {type(events).__name__}; run takes a whole reply")
@@ -105,8 +108,8 @@ async def run_streamed(reply: Reply[_A], scope: Scope, events: Events, eager: bo
         reply.feed(expect(plain(event), dict, "an event"))
         if reply.is_withdrawn:
             unwanted.abort()
-        elif eager:
-            submit(reply.release_early, unwanted)
+        elif eager is not False:
+            submit(lambda: reply.release_early(bool(eager)), unwanted)
 
     try:
         async with scope.open_batch(**options) as batch:

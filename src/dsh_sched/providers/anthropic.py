@@ -44,10 +44,12 @@ async def run(scope: Scope, message: object, **options: Unpack[BatchOptions]) ->
     return await run_whole(_AnthropicReply(scope), scope, message, options)
 
 
-async def run_stream(scope: Scope, events: Events, *, eager: bool = True, **options: Unpack[BatchOptions]) -> Turn[Any]:
-    """Start each call once the model has gone on to the next block, or without ``eager``, once the reply has ended.
+async def run_stream(
+    scope: Scope, events: Events, *, eager: bool | None = None, **options: Unpack[BatchOptions]
+) -> Turn[Any]:
+    """A ``read_only`` call starts once the model has gone on to the next block, and others once the reply has ended.
 
-    A broken stream aborts, drains and raises.
+    With ``eager=True`` all start early, and with ``eager=False`` none. A broken stream aborts, drains and raises.
     """
     return await run_streamed(_AnthropicReply(scope), scope, events, eager, options)
 
@@ -156,11 +158,15 @@ class _AnthropicReply(Reply[Any]):
         self._shows_cut = False
         self.finished = False
 
-    def release_early(self) -> None:
-        if self.finished:
+    def release_early(self, with_effects: bool) -> None:
+        if self.finished and with_effects:
             self.release_rest()
         # A reply that is cut off closes its last block too, so only the next block shows that a call is whole.
-        while self._fallback < 0 and self._next < len(self._blocks) - 1 and self._is_certain(self._blocks[self._next]):
+        while self._fallback < 0 and self._next < len(self._blocks) - 1:
+            block = self._blocks[self._next]
+            may_start = with_effects or not block.is_ours or self.is_read_only(block.fields.get("name"))
+            if not (may_start and self._is_certain(block)):
+                return
             self._take_next()
 
     def _is_certain(self, block: _Block) -> bool:

@@ -48,10 +48,12 @@ async def run(scope: Scope, message: object, **options: Unpack[BatchOptions]) ->
     return await run_whole(_ChatReply(scope), scope, message, options)
 
 
-async def run_stream(scope: Scope, events: Events, *, eager: bool = True, **options: Unpack[BatchOptions]) -> Turn[Any]:
-    """Start each call once the model has gone on to the next, or without ``eager``, once the reply has ended.
+async def run_stream(
+    scope: Scope, events: Events, *, eager: bool | None = None, **options: Unpack[BatchOptions]
+) -> Turn[Any]:
+    """A ``read_only`` call starts once the model has gone on to the next, and others once the reply has ended.
 
-    A broken stream aborts, drains and raises.
+    With ``eager=True`` all start early, and with ``eager=False`` none. A broken stream aborts, drains and raises.
     """
     return await run_streamed(_ChatReply(scope), scope, events, eager, options)
 
@@ -117,10 +119,13 @@ class _ChatReply(Reply[Any]):
             self.stop_reason = reason
         self.finished = True
 
-    def release_early(self) -> None:
+    def release_early(self, with_effects: bool) -> None:
         calls = self._stream.calls
         has_ended = self.finished and self.stop_reason in _NATURAL_ENDS
-        while self._next < len(calls) - (0 if has_ended else 1) and self._is_certain(calls[self._next]):
+        while self._next < len(calls) - (0 if has_ended else 1):
+            call = calls[self._next]
+            if not ((with_effects or self.is_read_only(call.name)) and self._is_certain(call)):
+                return
             self._take_next(was_open=False)
 
     def _is_certain(self, call: ChatCall) -> bool:

@@ -46,11 +46,11 @@ async def run(scope: Scope, message: object, **options: Unpack[BatchOptions]) ->
 
 
 async def run_stream(
-    scope: Scope, events: Events, *, eager: bool = True, **options: Unpack[BatchOptions]
+    scope: Scope, events: Events, *, eager: bool | None = None, **options: Unpack[BatchOptions]
 ) -> Turn[list[Any]]:
-    """Start each call once its item is done, or without ``eager``, once the response has ended.
+    """A ``read_only`` call starts once its item is done, and others once the response has ended.
 
-    A broken stream aborts, drains and raises.
+    With ``eager=True`` all start early, and with ``eager=False`` none. A broken stream aborts, drains and raises.
     """
     return await run_streamed(_ResponsesReply(scope), scope, events, eager, options)
 
@@ -124,10 +124,14 @@ class _ResponsesReply(Reply[list[Any]]):
         self._is_cut_short = status not in _COMPLETE
         self.finished = True
 
-    def release_early(self) -> None:
-        if self.finished:
+    def release_early(self, with_effects: bool) -> None:
+        if self.finished and with_effects:
             self.release_rest()
-        while self._taken in self._held and self._is_certain(self._taken):
+        while self._taken in self._held:
+            item = self._held[self._taken]
+            may_start = with_effects or not _is_ours(item) or self.is_read_only(item.get("name"))
+            if not (may_start and self._is_certain(self._taken)):
+                return
             self._take(self._taken)
 
     def _is_certain(self, index: int) -> bool:

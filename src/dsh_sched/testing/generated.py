@@ -120,7 +120,7 @@ class _World:
             lenient("exclusive"),
             lenient("parallel", is_concurrency_safe=True),
             lenient("timed", is_concurrency_safe=True, timeout_ms=3 * _UNIT * 1000),
-            lenient("claimed", claims=lambda plan: Claims(plan["reads"], plan["writes"])),
+            lenient("claimed", claims=lambda plan: Claims(plan["reads"], plan["writes"], shared=False)),
             lenient("uncancellable", is_concurrency_safe=True, cancellable=False),
             lenient("shared", claims=_shared_claims),
             lenient("shared_uncancellable", claims=_shared_claims, cancellable=False),
@@ -257,7 +257,7 @@ def _is_on_asyncio() -> bool:
 
 
 def _shared_claims(plan: Plan) -> Claims:
-    return Claims(plan["reads"], plan["writes"], shared=True)
+    return Claims(plan["reads"], plan["writes"])
 
 
 def _plan(execution: ToolExecution) -> Plan:

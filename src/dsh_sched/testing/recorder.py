@@ -121,7 +121,7 @@ def _durable(call: Call) -> Durable | None:
     return Durable(
         identity=(site.path, record.run.run_id, record.key),
         idempotency_key=call.idempotency_key,
-        is_idempotent=definition is not None and definition.idempotent,
+        is_idempotent=definition is not None and (definition.idempotent or definition.read_only),
         propagated=tuple(kind for kinds in site.hooks.of(PROPAGATE) for kind in kinds),
         retries=sum(asked.answer == "retry" and asked.call.entry["key"] == record.key for asked in questions),
     )

@@ -70,7 +70,7 @@ class RecordedCall(Watcher):
         self._has_stored_start = False
         self._was_cut_short = False  # Whether its body had been told to stop when it ended.
         self._outcome: ToolExecutionResult | None = None  # As stored.
-        call.record = self
+        call.record, call.defaults = self, past.defaults
         call.watchers = (self, *call.watchers)
 
     @property
@@ -117,6 +117,7 @@ class RecordedCall(Watcher):
 
     def note_approval(self, ask: Ask, outcome: str) -> None:
         if outcome == "deferred":
+            self._note_defaults()
             self._note("deferred", id=_new_id(), reason=ask.reason)
             self._call.is_parked = True
         elif outcome == "allowed-once" and self.approval() is None:
@@ -142,7 +143,8 @@ class RecordedCall(Watcher):
         return self._is_repeatable() and not start.is_needed
 
     def _is_repeatable(self) -> bool:
-        return self._is_program or (self._call.definition is not None and self._call.definition.idempotent)
+        definition = self._call.definition
+        return self._is_program or (definition is not None and (definition.idempotent or definition.read_only))
 
     def _follow_answer(self, start: Question) -> None:
         call = self._call
@@ -170,6 +172,7 @@ class RecordedCall(Watcher):
             return _RECORD_FULL
         if not self._has_stored_start and not self.run.is_interrupted:
             self._has_stored_start = True
+            self._note_defaults()
             self._note("started", id=_new_id(), repeatable=self._is_repeatable())
             cancellation = await self.run.flush()
             if cancellation is not None:
@@ -195,6 +198,12 @@ class RecordedCall(Watcher):
         self._note_outcome()
         if call.attempts and self._is_commit_visible():
             await self.run.flush()  # The driver has heard of any cancellation.
+
+    def _note_defaults(self) -> None:
+        call = self._call
+        if call.defaults is not None and call.defaults != self._past.defaults:
+            shown = {name: call.shown_arguments[name] for name in call.defaults}
+            self._note("defaults", defaults=call.defaults, shown=shown)
 
     def _note_outcome(self) -> None:
         call = self._call

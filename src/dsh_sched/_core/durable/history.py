@@ -8,6 +8,7 @@ is sound. A call's ``key`` is its index in the batch; a sub-call's is ``<program
 ``call``       ``key``, ``callId``, ``name``, ``arguments`` and ``tool``, a digest of the tool's schemas. Maybe
                ``givenId``, ``shown`` (the arguments with secrets masked), or ``unparsed`` in place of arguments
 ``closed``     The batch has all of its calls
+``defaults``   The ``defaults`` that policy saw for the parameters that ``key`` leaves out, and how they are ``shown``
 ``deferred``   ``key`` waits for an approval, under ``id``, for ``reason``
 ``approved``   ``key`` was allowed by a live approver
 ``started``    The body of ``key`` is about to run. If no outcome follows, it is pending under ``id``, unless it is
@@ -54,7 +55,8 @@ class Question:
 
     def pending(self) -> Pending:
         entry = self.call.entry
-        shown = freeze(entry.get("shown", entry.get("arguments")))
+        shown, defaults = entry.get("shown", entry.get("arguments")), self.call.shown_defaults
+        shown = freeze({**shown, **defaults} if defaults and isinstance(shown, dict) else shown)
         return Pending(self.id, self.kind, entry["callId"], entry["name"], shown, self.reason)
 
 
@@ -63,6 +65,8 @@ class CallPast:
     entry: Entry  # The ``call`` entry.
     approval: Question | None = None
     is_approved: bool = False
+    defaults: Any = None
+    shown_defaults: Any = None
     start: Question | None = None  # The latest start of its body that stands.
     earlier_start: Question | None = None
     ended: Entry | None = None
@@ -140,6 +144,8 @@ class History:
         match entry["type"]:
             case "deferred":
                 call.approval = self._ask(key, Question(entry["id"], "approval", call, entry["reason"]))
+            case "defaults":
+                call.defaults, call.shown_defaults = freeze(entry["defaults"]), entry["shown"]
             case "approved":
                 call.is_approved = True
             case "started":

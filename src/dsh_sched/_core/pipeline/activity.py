@@ -9,7 +9,7 @@ from ..log.events import outcome_data
 from ..values.results import ToolExecutionResult
 from . import life
 from .call import Call, Watcher
-from .failures import warn
+from .failures import report
 from .hooks import ACTIVITY, call_plain_user_code
 
 ActivityKind: TypeAlias = Literal["queued", "approval", "started", "progress", "ended", "suspended", "committed"]
@@ -85,7 +85,7 @@ class ActivityWatcher(Watcher):
         except (KeyboardInterrupt, SystemExit) as error:
             call.origin.interrupt(error)
         except BaseException as error:
-            warn(call, error, f"{ACTIVITY} listener")
+            report(call, error, f"{ACTIVITY} listener")
 
 
 def _details(call: Call, event: life.CallEvent) -> dict[str, Any]:

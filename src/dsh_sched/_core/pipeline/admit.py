@@ -33,10 +33,13 @@ async def admit(call: Call) -> bool:
         return False
     listeners = call.origin.site.hooks.of(PRE_EXECUTE)
     try:
+        decision = await waterfall(listeners, (call.execution,), _allow) if listeners else _ALLOW
         if listeners:
-            decision = await waterfall(listeners, (call.execution,), _allow)
             refusal = (None if decision is _ALLOW else await _decide(call, decision)) or call.obstacle()
-        refusal = refusal or _ask_guards(call) or call.claims_error
+        verdict = refusal or _ask_guards(call)
+        if isinstance(verdict, Ask) and not isinstance(decision, Ask):
+            verdict = await _decide(call, verdict) or call.obstacle() or _ask_guards(call)
+        refusal = (None if isinstance(verdict, Ask) else verdict) or call.claims_error
     except BaseException as error:
         result = fail(call, error, "policy")
         call.settle(result or call.aborted_result(), reviewed=result is None)
@@ -93,7 +96,7 @@ async def _decide(call: Call, decision: object) -> ToolExecutionFailure | None:
             return ABORTED_BEFORE_DISPATCH
         case Ask():
             invalid = None if call.definition is None else arguments_refusal(call, call.definition)
-            return call.obstacle() or invalid or await _seek_approval(call, decision)
+            return call.obstacle() or invalid or call.claims_error or await _seek_approval(call, decision)
     raise TypeError(
         f"a {PRE_EXECUTE} listener returned {type(decision).__name__}; "
         "it must return await next(), Allow, Deny, Cancel or Ask"
@@ -159,11 +162,14 @@ def _not_approved(call: Call, why: str, reason: str | None) -> ToolExecutionFail
     return ToolExecutionFailure(ToolFailure(message, ToolErrorInfo("ApprovalError", "NOT_APPROVED", reason)))
 
 
-def _ask_guards(call: Call) -> ToolExecutionFailure | None:
+def _ask_guards(call: Call) -> ToolExecutionFailure | Ask | None:
+    """The first denial, or else the first guard's wish for an approval."""
+    ask = None
     for guard in call.origin.site.hooks.of(GUARD):
-        reason = call_plain_user_code(guard, call.execution)
-        if isinstance(reason, str):
-            return ToolExecutionFailure(ToolFailure(reason))
-        if reason is not None:
-            raise TypeError(f"a guard returned {type(reason).__name__}; it must return a reason or None")
-    return None
+        verdict = call_plain_user_code(guard, call.execution)
+        if isinstance(verdict, str):
+            return ToolExecutionFailure(ToolFailure(verdict))
+        if verdict is not None and not isinstance(verdict, Ask):
+            raise TypeError(f"a guard returned {type(verdict).__name__}; it must return a reason, Ask or None")
+        ask = ask or verdict
+    return ask

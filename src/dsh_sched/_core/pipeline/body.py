@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..backends.interface import ThreadUnavailable
-from ..tools.definition import ToolDefinition, is_threaded, takes_context
-from ..values.errors import ToolError
-from ..values.results import ToolExecutionResult, failure
+from ..tools.definition import ToolDefinition, arguments_for_body, is_threaded, takes_context
+from ..values.errors import ToolError, ToolOutputError, is_a
+from ..values.results import ToolExecutionResult, failure, with_remark
 from . import output
 from .call import Call
 from .execution import BareContext, ToolRunContext
@@ -32,20 +32,24 @@ async def run_body(
 ) -> ToolExecutionResult | None:
     """Gives ``None`` if it was cancelled. ``on_end`` is called as soon as the body ends, maybe in its thread."""
     context = _context_for(call, signal) if takes_context(definition) else BareContext(call)
+    arguments = arguments_for_body(definition, call.arguments, call.defaults) if call.defaults else call.arguments
     call.begin_attempt()
     call.enter(BODY_STARTED)
     try:
         try:
             if is_threaded(definition):
-                value = await _in_thread(call, definition, context, on_end)
+                value = await _in_thread(call, definition, arguments, context, on_end)
             else:
-                value = await call_user_code(definition.execute, call.arguments, context)
+                value = await call_user_code(definition.execute, arguments, context)
+            call.has_returned = True
         finally:
             on_end()
             call.enter(BODY_ENDED)
         result: ToolExecutionResult | None = await output.success_without_stall(call, definition, value)
     except BaseException as error:
         result = fail(call, error, "body")
+        if result is not None and is_a(error, ToolOutputError) and not definition.read_only:
+            result = with_remark(result, "the tool had run to its end, and its effects stand")
     call.body_result = result
     return result
 
@@ -84,13 +88,23 @@ async def run_watched_body(call: Call, definition: ToolDefinition, is_wrapped: b
         call.attempt, call.cancel_scope = None, outer_scope
         call.has_drained()
     if deadline <= stopped_at < math.inf:
-        call.body_result = failure(f"the call timed out after {timeout_ms:g} ms", "ToolTimeoutError", "TOOL_TIMEOUT")
+        call.body_result = _timed_out(call, definition)
         return call.body_result
     if result is not None and (result.is_error or not signal.aborted):
         return result
     if is_wrapped:
         await attempt.pass_cancellation_on()
     return None
+
+
+def _timed_out(call: Call, definition: ToolDefinition) -> ToolExecutionResult:
+    """A bare timeout would tell the model that it may simply call again."""
+    message = f"the call timed out after {definition.timeout_ms:g} ms"
+    if call.has_returned and not definition.read_only:
+        message += ", but the tool then succeeded; its effects stand, and only its result was discarded"
+    elif not definition.read_only:
+        message += "; it may have had effects"
+    return failure(message, "ToolTimeoutError", "TOOL_TIMEOUT")
 
 
 def _context_for(call: Call, signal: AbortSignal) -> ToolRunContext:
@@ -100,7 +114,9 @@ def _context_for(call: Call, signal: AbortSignal) -> ToolRunContext:
     )
 
 
-async def _in_thread(call: Call, definition: ToolDefinition, context: object, on_end: Callable[[], None]) -> object:
+async def _in_thread(
+    call: Call, definition: ToolDefinition, arguments: Any, context: object, on_end: Callable[[], None]
+) -> object:
     backend = call.origin.site.backend
     # Kept here, as the back end may raise a cancellation in place of either. Trio would also refuse a coroutine.
     values: list[tuple[Any, contextvars.Context]] = []
@@ -108,7 +124,7 @@ async def _in_thread(call: Call, definition: ToolDefinition, context: object, on
 
     def run() -> None:
         try:
-            values.append((definition.execute(call.arguments, context), contextvars.copy_context()))
+            values.append((definition.execute(arguments, context), contextvars.copy_context()))
         except BaseException as error:
             errors.append(error)
         if errors or not inspect.isawaitable(values[0][0]):

@@ -18,11 +18,11 @@ from ..backends.interface import Attempt, Backend, CancelScope, Undo
 from ..backends.threads import off_loop
 from ..log.journal import Journal, LogWriter
 from ..schema.validate import Violation
-from ..tools.definition import ContentHook, ToolDefinition, ToolSchema, argument_violations
+from ..tools.definition import ContentHook, ToolDefinition, ToolSchema, argument_violations, defaults_for
 from ..tools.modes import EXCLUSIVE, Claims, ToolExecutionMode
 from ..tools.registry import Layer
 from ..values.content import UserMessage
-from ..values.json import KeptText
+from ..values.json import FrozenDict, KeptText
 from ..values.results import (
     ABORTED,
     ABORTED_AFTER_SUCCESS,
@@ -31,6 +31,7 @@ from ..values.results import (
     ToolExecutionResult,
     failure,
 )
+from ..values.striking import secrets_in, struck, struck_failure
 from .decisions import Ask, Reject
 from .execution import ToolExecution, ToolExecutionToken, UnparsedArguments, owner_of
 from .hooks import WATCH, Hooks, Listener, logger
@@ -207,6 +208,7 @@ class Call:
     invoked: bool = False  # In a durable run, maybe before it was resumed.
     is_uncancellable: bool = False  # Its body has started, and its tool has ``cancellable=False``.
     is_parked: bool = False
+    has_returned: bool = False
     body_result: ToolExecutionResult | None = None  # Of the last attempt that ended by itself.
     contexts: list[UserMessage] | None = None
     concludes_turn: bool = False
@@ -218,6 +220,8 @@ class Call:
     kept_texts: tuple[KeptText | None, ...] = ()  # Also of its value. Holding them keeps them.
     _secretive_tools: Sequence[ToolDefinition] = ()  # As at submission, since they may be gone when it is logged.
     _masked: tuple[list[ToolDefinition], Any] | None = None
+    defaults: Any = None  # The values of the top-level parameters that the caller left out.
+    secrets_below: set[str] | None = None
     _checked: tuple[ToolDefinition, list[Violation]] | None = None
 
     def __attrs_post_init__(self) -> None:
@@ -250,8 +254,8 @@ class Call:
             site, parent = self.origin.site, self.origin.parent
             token, above = ToolExecutionToken(self), None if parent is None else parent.execution.token
             self._execution = ToolExecution(
-                self.call_id, self.root_call_id, self.name, self.arguments, token, above, self.signal, site.scope,
-                site.agent, self.schema,
+                self.call_id, self.root_call_id, self.name, self.with_defaults(self.arguments), token, above,
+                self.signal, site.scope, site.agent, self.schema,
             )  # fmt: skip
         return self._execution
 
@@ -274,6 +278,52 @@ class Call:
                 masked = definition.mask(masked)
             self._masked = (tools, masked)
         return self._masked[1]
+
+    @property
+    def shown_arguments(self) -> Any:
+        """What policy sees, with a mask for each secret."""
+        defaults = self.defaults
+        for definition in self.secretive_tools() if defaults else ():
+            defaults = definition.mask(defaults)
+        masked = self.masked_arguments
+        return FrozenDict({**masked, **defaults}) if isinstance(masked, dict) and isinstance(defaults, dict) else masked
+
+    def with_defaults(self, arguments: Any) -> Any:
+        return type(arguments)({**arguments, **self.defaults}) if self.defaults else arguments
+
+    def take_defaults(self, definition: ToolDefinition) -> None:
+        """Fix the defaults that policy sees and the body gets. Those that the call has already stay."""
+        defaults = defaults_for(definition, self.with_defaults(self.arguments))
+        if defaults:
+            self.defaults, self._execution = FrozenDict({**(self.defaults or {}), **defaults}), None
+
+    def secrets(self) -> set[str]:
+        """The spellings of the secrets that an error of this call may quote: its own, and those above and below it."""
+        if not self.origin.site.layer.registry.has_secrets:
+            return set()
+        above = set() if self.origin.parent is None else self.origin.parent.secrets_from_above()
+        return {*above, *self._own_secrets(), *(self.secrets_below or ())}
+
+    def secrets_from_above(self) -> set[str]:
+        parent = self.origin.parent
+        return {*self._own_secrets(), *(() if parent is None else parent.secrets_from_above())}
+
+    def _own_secrets(self) -> set[str]:
+        return set(secrets_in(self.with_defaults(self.arguments), self.shown_arguments))
+
+    def hand_secrets_up(self) -> None:
+        parent = self.origin.parent
+        if parent is not None and self.origin.site.layer.registry.has_secrets:
+            if parent.secrets_below is None:
+                parent.secrets_below = set()
+            parent.secrets_below.update(self._own_secrets(), self.secrets_below or ())
+
+    def without_secrets(self, text: str) -> str:
+        return struck(text, self.secrets())
+
+    def strike_secrets(self, result: ToolExecutionFailure) -> ToolExecutionFailure:
+        secrets = self.secrets()
+        return struck_failure(result, secrets) if secrets else result
 
     def secretive_tools(self) -> list[ToolDefinition]:
         """The tools with secrets that the model may have meant, whether or not it can call them."""
@@ -301,6 +351,7 @@ class Call:
     def begin_attempt(self) -> None:
         if self.attempts:
             self.concludes_turn, self.body_result, self._nested_calls = False, None, None
+        self.has_returned = False
         self.attempts += 1
         self.invoked = True
 

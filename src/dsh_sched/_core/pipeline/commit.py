@@ -29,6 +29,9 @@ _PLACEHOLDER = freeze_content("[not logged: the call was aborted before its log 
 async def commit(call: Call, grace: Grace) -> None:
     """Make ``call.result`` final and tell the observers, unless the call is parked on the way. Raises nothing."""
     hooks, result = call.origin.site.hooks, call.result
+    has_secrets = call.origin.site.layer.registry.has_secrets
+    if has_secrets and result.error is not None:
+        result = call.strike_secrets(result)
     if call.reviewed:
         if call.project_content is not None:
             result = _rewritten(call, result, call.project_content, "project_content")
@@ -41,6 +44,9 @@ async def commit(call: Call, grace: Grace) -> None:
         result = _rewritten(call, result, call.finalize_content, "finalize_content")
     if call.is_parked:
         return
+    if has_secrets:
+        call.hand_secrets_up()
+        result = result if result.error is None else call.strike_secrets(result)
     call.result = result
     for observer in hooks.of(RESULT):
         try:

@@ -5,7 +5,7 @@ import difflib
 import attrs
 
 from ..backends.interface import Waiter
-from ..tools.definition import ToolDefinition
+from ..tools.definition import ToolDefinition, defaults_for
 from ..values.errors import ToolNotFoundError
 from ..values.json import FrozenList
 from ..values.results import SUSPENDED, ToolExecutionFailure, ToolExecutionResult, failure, failure_from, is_abort
@@ -130,7 +130,8 @@ def _change_tool(call: Call, definition: ToolDefinition) -> ToolExecutionFailure
     mode = classify(call, definition)
     is_covered = call.claims_error is None and call.shared_claims in (None, held)
     call.shared_claims = held
-    if not is_covered or (call.mode.kind != "exclusive" and mode != call.mode):
+    has_unseen_defaults = bool(defaults_for(definition, call.with_defaults(call.arguments)))
+    if not is_covered or has_unseen_defaults or (call.mode.kind != "exclusive" and mode != call.mode):
         message = f"tool {definition.name!r} was replaced while the call waited; call it again"
         return failure(message, "ToolChangedError", "TOOL_CHANGED")
     call.bind(definition)

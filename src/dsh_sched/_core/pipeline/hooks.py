@@ -30,9 +30,10 @@ EVENTS = (PRE_EXECUTE, EXECUTE, POST_EXECUTE, DISPATCH_LOG, RESULT, CHANGE, ACTI
 GUARD = "guard"
 LIMIT = "limit"  # A `Budget`.
 PROPAGATE = "propagate"  # A tuple of exception types.
+SHOW = "show"  # The exception types whose messages a scope shows. An empty tuple masks what scopes above show.
 WATCH = "watch"  # A `Watcher` of every call's life.
 
-_KINDS = (*EVENTS, GUARD, LIMIT, PROPAGATE, WATCH)
+_KINDS = (*EVENTS, GUARD, LIMIT, PROPAGATE, SHOW, WATCH)
 _PLAIN = (GUARD, RESULT, CHANGE, ACTIVITY, ERROR)
 
 Listener: TypeAlias = Callable[..., Any]

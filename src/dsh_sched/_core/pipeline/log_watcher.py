@@ -5,8 +5,8 @@ from typing import Any
 
 from ..log import events
 from ..log.journal import LogWriter
-from ..schema.secrets import MASK
 from ..values.results import SUSPENDED, ToolExecutionResult
+from ..values.striking import MASK
 from . import life
 from .call import Call, Origin, Watcher
 

@@ -14,8 +14,8 @@ from ..values.json import LARGE, FrozenList, NotJsonError, TooMuchWork, freeze, 
 from ..values.large import freeze_large, keep_text, to_json_text
 from ..values.results import ToolExecutionFailure, ToolExecutionResult, ToolExecutionSuccess
 from .call import Call
-from .failures import words_for
-from .hooks import EXECUTE, PROPAGATE, logger
+from .failures import explain
+from .hooks import EXECUTE, PROPAGATE
 
 
 @attrs.frozen
@@ -51,7 +51,7 @@ async def success_without_stall(call: Call, definition: ToolDefinition, value: A
 
 def _checked(definition: ToolDefinition, value: Any, *, promptly: bool) -> Any:
     try:
-        value = freeze(value, limit=LARGE) if promptly else freeze_large(value)
+        value = freeze_large(value, LARGE) if promptly else freeze_large(value)
     except NotJsonError as error:
         raise ToolOutputError(f"tool {definition.name!r} gave an invalid value: {error}") from None
     violations = value_violations(definition, value, promptly=promptly)
@@ -84,8 +84,8 @@ def _rendered(call: Call, definition: ToolDefinition, value: Any, text: str | No
     except Exception as error:
         if any(is_a(error, *kinds) for kinds in call.origin.site.hooks.of(PROPAGATE)):
             raise
-        logger.warning("the %s of tool %r raised", part, name, exc_info=error)
-        raise ToolOutputError(f"the {part} of tool {name!r} failed: {words_for(call, error)}") from None
+        (words,) = explain(call, error, [error], part)
+        raise ToolOutputError(f"the {part} of tool {name!r} failed: {words}") from None
     return ToolExecutionSuccess(value, content, meta)
 
 

@@ -107,7 +107,7 @@ def search_tool(catalogue_of: Callable[[Layer], Catalogue]) -> ToolDefinition:
         parameters={"query": {"type": "string", "required": True, "description": "A tool's name, or a few keywords."}},
         output=ToolOutputDefinition({"type": "string"}),
         execute=execute,
-        is_concurrency_safe=True,
+        read_only=True,
     )
 
 

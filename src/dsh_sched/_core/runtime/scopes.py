@@ -58,7 +58,7 @@ else:
     ApprovalRequest = decisions.ApprovalRequest
 
 Approver: TypeAlias = Callable[[ApprovalRequest], Awaitable[ApprovalOutcome | Reject]]
-ToolGuard: TypeAlias = Callable[[ToolExecution], str | None]
+ToolGuard: TypeAlias = Callable[[ToolExecution], str | decisions.Ask | None]
 
 
 class Scope:
@@ -88,7 +88,7 @@ class Scope:
         return self._open_site().layer.register(self._site.interceptor.tool(definition))
 
     def guard(self, guard: ToolGuard) -> Disposer:
-        """Add a last check before dispatch. It denies by returning a reason, and nothing can overrule it."""
+        """Add a last check before dispatch, which nothing can overrule. It returns a reason to deny, or an `Ask`."""
         site = self._open_site()
         return site.hooks.add(GUARD, site.interceptor.listener(GUARD, checked_listener(GUARD, guard)))
 
@@ -201,7 +201,10 @@ class Scope:
     def execution_mode(self, call: ToolCall) -> ToolExecutionMode:
         """How the call would be scheduled now. Anything doubtful is exclusive."""
         state = Call(Origin(self._site, None, _raise), call.call_id, call.name, snapshot_of(call.arguments), None)
-        return classify(state, self.get(call.name))
+        definition = self.get(call.name)
+        if definition is not None:
+            state.take_defaults(definition)
+        return classify(state, definition)
 
     async def execute(
         self, call: ToolCall, *, signal: AbortSignal | None = None, parent: ToolExecutionToken | None = None
@@ -319,12 +322,6 @@ class Scope:
             agent = Agent(self, self._services, site, own_journal, session)
             self._children.add(agent)
         return agent
-
-    def represent_by(self, facade: "Scope") -> None:
-        """For adapters that wrap a scope: from now on, executions hold ``facade`` as their scope and agent."""
-        self._site.scope = facade
-        if self._site.agent is not None:
-            self._site.agent = facade
 
     def _rules(self, stop_on_error: bool, ordered: bool) -> Rules:
         rules = self._services.batch_rules

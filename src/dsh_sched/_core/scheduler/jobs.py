@@ -36,6 +36,8 @@ def mode_of(call: Call) -> ToolExecutionMode:
         check_promptly(call, definition)
     except TooMuchWork:
         raise _CheckFirst(call) from None
+    if definition is not None:
+        call.take_defaults(definition)
     mode = call.context.run(classify, call, definition)
     return EXCLUSIVE if origin.stops_on_error and mode.claims and mode.claims.writes else mode
 

@@ -44,6 +44,8 @@ class Encoder(HostFreezer):
         if hasattr(type(value), "__pydantic_serializer__") and hasattr(value, "model_dump") and looks_large(value):
             self.spend(LARGE)
             return self.freeze(dump_large(value), depth)
+        if isinstance(value, (str, int, float)) and not isinstance(value, enum.Enum):
+            return super().freeze_other(value, depth)
         return self.freeze(_one_level(value), depth)
 
     def with_string_keys(self, table: dict[Any, Any]) -> dict[str, Any]:

@@ -9,11 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from ..values.json import FrozenDict, FrozenList
+from ..values.striking import MASK
 from .keywords import checks_of
 from .nodes import Graph, Node
 from .subset import JsonSchemaNode
-
-MASK = "**********"
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _IN_PLACE = ("allOf", "anyOf", "oneOf", "if", "then", "else")

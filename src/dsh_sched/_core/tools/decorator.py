@@ -88,6 +88,7 @@ def _define(
         ToolOutputDefinition(signature.output, completed(render), completed(presentation_meta)),
         body.on_loop if is_async(function) else body.in_thread,
         function=function,
+        make_defaults=signature.make_defaults if signature.has_default_factories else None,
         **options,
     )
     return narrowed(definition, signature.with_defaults)

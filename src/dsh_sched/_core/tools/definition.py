@@ -14,13 +14,14 @@ from ..schema.dsl import (
     value_schema_spec_to_json_schema,
 )
 from ..schema.faults import quote
-from ..schema.secrets import MASK, Masker
+from ..schema.secrets import Masker
 from ..schema.subset import JsonSchemaNode, enforceable
 from ..schema.validate import Validator, Violation
 from ..values.content import ContentBlock
 from ..values.errors import JsonSchemaError
-from ..values.json import JsonValue, NotJsonError, freeze
+from ..values.json import JsonValue, NotJsonError, freeze, is_same_json
 from ..values.results import ToolExecutionResult, ToolResult
+from ..values.striking import MASK
 from .cards import ToolCallView, ToolResultView
 from .modes import Claims
 
@@ -32,6 +33,7 @@ Render: TypeAlias = Callable[[Arguments, Any], Sequence[ContentBlock] | str]
 PresentationMeta: TypeAlias = Callable[[Arguments, Any], JsonValue]
 # The pipeline is built on this module, so `Any` stands for its `ToolExecution` and its `ToolRunContext`.
 ContentHook: TypeAlias = Callable[[Any, ToolExecutionResult], Sequence[ContentBlock] | str | None]
+ClaimsFunction: TypeAlias = Callable[[Arguments], Claims] | Callable[[Arguments, Any], Claims]
 Body: TypeAlias = Callable[[Arguments, Any], Any]
 
 
@@ -71,6 +73,24 @@ def _argument_names(names: Iterable[str]) -> tuple[str, ...]:
     return listed
 
 
+def _needs_two_arguments(function: Callable[..., object]) -> bool:
+    """A second parameter that has a default, as in ``lambda args, table=table``, is the function's own."""
+    try:
+        inspect.signature(function.callback if type(function) is _Narrowed else function).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # A builtin may have no signature.
+        pass
+    return False
+
+
+def _defaults_in(parameters: JsonSchemaNode) -> Arguments:
+    properties = parameters.get("properties", {}).items()
+    defaults = {name: node["default"] for name, node in properties if isinstance(node, dict) and "default" in node}
+    frozen: Arguments = freeze(defaults)
+    return frozen
+
+
 @attrs.frozen
 class ToolSchema:
     """All that a model is told of a tool."""
@@ -104,7 +124,7 @@ class ToolDefinition:
     execute: Body = attrs.field(validator=attrs.validators.is_callable())
     timeout_ms: float | None = attrs.field(default=None, kw_only=True)
     is_concurrency_safe: bool | Callable[[Arguments], bool] | None = attrs.field(default=None, kw_only=True)
-    claims: Callable[[Arguments], Claims] | None = attrs.field(default=None, kw_only=True, validator=_plain_function)
+    claims: ClaimsFunction | None = attrs.field(default=None, kw_only=True, validator=_plain_function)
     project_content: ContentHook | None = attrs.field(default=None, kw_only=True, validator=_plain_function)
     finalize_content: ContentHook | None = attrs.field(default=None, kw_only=True, validator=_plain_function)
     present_call: Callable[[Arguments], ToolCallView | None] | None = attrs.field(
@@ -115,11 +135,14 @@ class ToolDefinition:
     )
     cancellable: bool = attrs.field(default=True, kw_only=True, validator=attrs.validators.instance_of(bool))
     idempotent: bool = attrs.field(default=False, kw_only=True, validator=attrs.validators.instance_of(bool))
+    read_only: bool = attrs.field(default=False, kw_only=True, validator=attrs.validators.instance_of(bool))
     secret: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_argument_names)
     _masker: Masker = attrs.field(init=False, repr=False)
     _schema: ToolSchema = attrs.field(init=False, repr=False)
     _threaded: bool = attrs.field(init=False, repr=False)
     _takes_context: bool = attrs.field(init=False, repr=False)
+    _claims_take_execution: bool = attrs.field(init=False, repr=False)
+    _defaults: Arguments = attrs.field(init=False, repr=False)
     _arguments_validator: Validator = attrs.field(init=False, repr=False)
     _output_validator: Validator = attrs.field(init=False, repr=False)
 
@@ -146,6 +169,8 @@ class ToolDefinition:
         derive("_schema", ToolSchema(self.name, self.description, self.parameters))
         derive("_threaded", not is_async(self.execute))
         derive("_takes_context", not isinstance(getattr(self.execute, "__self__", None), ContextFreeBody))
+        derive("_claims_take_execution", self.claims is not None and _needs_two_arguments(self.claims))
+        derive("_defaults", _defaults_in(self.parameters))
         derive("_arguments_validator", Validator(self.parameters))
         derive("_output_validator", Validator(output.schema))
         derive("_masker", Masker(self.parameters, self.secret))
@@ -168,6 +193,7 @@ class FunctionTool(ToolDefinition, Generic[_P, _R]):
     """What ``@tool`` makes. It can still be called as the function that it was, outside any pipeline."""
 
     _function: Callable[_P, _R] = attrs.field(kw_only=True, repr=False)
+    _make_defaults: Callable[[Arguments], Arguments] | None = attrs.field(default=None, kw_only=True, repr=False)
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return self._function(*args, **kwargs)
@@ -186,6 +212,30 @@ def is_threaded(definition: ToolDefinition) -> bool:
 
 def takes_context(definition: ToolDefinition) -> bool:
     return definition._takes_context
+
+
+def claims_take_execution(definition: ToolDefinition) -> bool:
+    return definition._claims_take_execution
+
+
+def defaults_for(definition: ToolDefinition, arguments: Any) -> Arguments | None:
+    """The values that the top-level parameters will have which these arguments leave out."""
+    make = definition._make_defaults if type(definition) is FunctionTool else None
+    if not (definition._defaults or make) or not isinstance(arguments, dict):
+        return None
+    declared = {name: value for name, value in definition._defaults.items() if name not in arguments}
+    return declared if make is None else {**declared, **make(arguments)}
+
+
+def arguments_for_body(definition: ToolDefinition, arguments: Any, defaults: Arguments) -> Any:
+    """The arguments, with those of a call's ``defaults`` that the body would not come to by itself."""
+    declared, properties = definition._defaults, definition.parameters.get("properties", ())
+    others = {
+        name: value
+        for name, value in defaults.items()
+        if name in properties and not (name in declared and is_same_json(declared[name], value))
+    }
+    return type(arguments)({**arguments, **others}) if others else arguments
 
 
 def has_secrets(definition: ToolDefinition) -> bool:
@@ -212,13 +262,14 @@ class ToolOptions(TypedDict, total=False):
 
     timeout_ms: float | None
     is_concurrency_safe: bool | Callable[[Arguments], bool] | None
-    claims: Callable[[Arguments], Claims] | None
+    claims: ClaimsFunction | None
     project_content: ContentHook | None
     finalize_content: ContentHook | None
     present_call: Callable[[Arguments], ToolCallView | None] | None
     present_result: Callable[[Arguments, ToolResult], ToolResultView | None] | None
     cancellable: bool
     idempotent: bool
+    read_only: bool
     secret: Sequence[str]
 
 

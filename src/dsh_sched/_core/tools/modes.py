@@ -17,12 +17,12 @@ def _names(names: Iterable[str]) -> tuple[str, ...]:
 class Claims:
     """The resources that a call reads and writes. A name is ``/``-separated, and covers all below it.
 
-    They hold within the call's batch. ``shared`` ones also hold against the shared claims of the whole runtime.
+    They hold against the claims of all other batches too. With ``shared=False`` they hold within the call's own.
     """
 
     reads: tuple[str, ...] = attrs.field(default=(), converter=_names)
     writes: tuple[str, ...] = attrs.field(default=(), converter=_names)
-    shared: bool = attrs.field(default=False, validator=attrs.validators.instance_of(bool))
+    shared: bool = attrs.field(default=True, validator=attrs.validators.instance_of(bool))
 
 
 @attrs.frozen

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..schema.faults import part_at
-from ..schema.secrets import MASK
 from ..values.json import freeze
 from ..values.results import ToolExecutionResult, ToolResult
+from ..values.striking import MASK
 from .cards import GenericCallView, GenericResultView, ToolCallView, ToolResultView
 from .definition import ToolDefinition, argument_violations, has_secrets, trusting
 

@@ -1,7 +1,7 @@
 """Which tools a scope sees. `Layer.resolve` is the one answer for presentation, lookup and dispatch."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal, TypeAlias, get_args
 
 import attrs
@@ -107,10 +107,15 @@ class Layer:
         return None
 
     def with_secrets(self, name: str) -> list[ToolDefinition]:
-        """The tools of this name that have secrets, here and above, even if they are hidden or shadowed."""
-        found = self._parent.with_secrets(name) if self._parent else []
-        definition = self._tools.get(name)
-        return [*found, definition] if definition is not None and has_secrets(definition) else found
+        """The tools with secrets that a call by this name may have been meant for, even if hidden or shadowed.
+
+        A name that no tool has may be a misspelling of any.
+        """
+        layers = list(self._lineage())
+        named = [tool for layer in layers if (tool := layer._tools.get(name)) is not None]
+        if not named and name not in RESERVED:
+            named = [tool for layer in layers for tool in list(layer._tools.values())]
+        return [tool for tool in named if has_secrets(tool)]
 
     def visible(self) -> Mapping[str, ToolDefinition]:
         """A snapshot of the registered tools that this layer sees, outermost first."""
@@ -167,6 +172,11 @@ class Layer:
         with self.registry.lock:
             sibling._tools, sibling._restrictions, sibling._mode = dict(self._tools), self._restrictions, self._mode
             sibling._changes += 1
+
+    def _lineage(self) -> Iterator["Layer"]:
+        if self._parent is not None:
+            yield from self._parent._lineage()
+        yield self
 
     def _names(self) -> list[str]:
         return [*(self._parent._names() if self._parent else ()), *self._tools]

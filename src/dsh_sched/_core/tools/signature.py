@@ -14,7 +14,7 @@ from ..schema.encoding import Encoder
 from ..schema.hints import UNIONS, Hint, Hints, is_json
 from ..schema.records import NO_DEFAULT, Field, described_by, is_field_info, resolved
 from ..values.errors import ToolArgsError, ToolOutputError
-from ..values.json import FrozenDict, NotJsonError, format_path
+from ..values.json import LARGE, FrozenDict, NotJsonError, format_path
 from .definition import Arguments, InjectedContext
 from .docstrings import read_docstring
 
@@ -40,6 +40,7 @@ class Signature:
         self._context_names: list[str] = []
         self._positional: list[Parameter] = []
         self._factories: dict[str, Callable[[], Any]] = {}  # For defaults that Python would not pass rightly.
+        self._made: dict[str, Callable[[], Any]] = {}  # The ``default_factory`` of each argument that has one.
         self._aliased: dict[str, str] = {}  # The parameter for each argument that has another name.
         self._defaults: dict[str, Any] = {}
         self._required: list[str] = []
@@ -105,6 +106,24 @@ class Signature:
     def takes_as_it_is(self, value: object) -> bool:
         return self._returns_json or type(value) in _SCALAR_TYPES
 
+    @property
+    def has_default_factories(self) -> bool:
+        return bool(self._made)
+
+    def make_defaults(self, arguments: Arguments) -> Arguments:
+        """Call the factories of what ``arguments`` leave out, so that policy sees the very values that the body gets.
+
+        A value that does not come back whole from JSON, as a secret does not, is left for `decode` to make.
+        """
+        made = {}
+        for name in self._made.keys() - arguments.keys():
+            with contextlib.suppress(Exception):
+                value = self._made[name]()
+                encoded = Encoder(LARGE).encode(value)
+                if self._hints[name].decode(encoded, Decoding(promptly=False)) == value:
+                    made[name] = encoded
+        return made
+
     def with_defaults(self, arguments: Arguments) -> Arguments:
         return FrozenDict({**self._defaults, **arguments}) if self._defaults else arguments
 
@@ -143,7 +162,7 @@ class Signature:
         if field.required:
             self._required.append(name)
         if field.factory is not None:
-            self._factories[parameter] = field.factory
+            self._factories[parameter] = self._made[name] = field.factory
         if field.default is not NO_DEFAULT and "default" in hint.schema:
             self._defaults[name] = hint.schema["default"]
             if isinstance(self._defaults[name], (list, dict)):

@@ -35,6 +35,7 @@ __all__ = [
     "format_path",
     "freeze",
     "is_large",
+    "is_same_json",
     "thaw",
     "to_ascii",
     "to_ascii_line",
@@ -53,6 +54,11 @@ class KeptText:
 
 
 kept_texts: weakref.WeakValueDictionary[int, KeptText] = weakref.WeakValueDictionary()
+
+
+def is_same_json(one: object, other: object) -> bool:
+    """Unlike ``==``, this tells ``1`` from ``True``. The order of an object's keys does not count."""
+    return one is other or json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
 
 
 def to_text(value: object) -> str:

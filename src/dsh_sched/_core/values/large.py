@@ -59,6 +59,15 @@ class HostFreezer(Freezer):
 
     __slots__ = ()
 
+    def freeze_other(self, value: Any, depth: int) -> Any:
+        plain = _as_its_base(value)
+        return super().freeze_other(value, depth) if plain is value else self.freeze(plain, depth)
+
+    def with_string_keys(self, table: dict[Any, Any]) -> dict[str, Any]:
+        renamed = {_as_its_base(key): item for key, item in table.items()}
+        is_whole = len(renamed) == len(table) and all(type(key) is str for key in renamed)
+        return renamed if is_whole else super().with_string_keys(table)
+
     def freeze_in_bulk(self, copy: FrozenList[Any], depth: int) -> Iterable[tuple[int, Any]]:
         done = 0
         while done < len(copy) and depth < MAX_DEPTH:
@@ -83,9 +92,18 @@ class HostFreezer(Freezer):
             super().finish(copy, weight)
 
 
-def freeze_large(value: object) -> Any:
-    """`freeze`, for a value that may be huge."""
-    return value if isinstance(value, (CheckedDict, CheckedList)) else HostFreezer().freeze(value)
+def _as_its_base(value: Any) -> Any:
+    """An instance of a subclass of ``str``, ``int`` or ``float`` as just that. None of the subclass's code runs."""
+    for base, copy in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
+        if issubclass(type(value), base) and type(value) not in (base, bool):
+            return copy(value)
+    return value
+
+
+def freeze_large(value: object, limit: int = sys.maxsize) -> Any:
+    """`freeze`, for what the host's own code gives, which may be huge. Past ``limit`` it raises `TooMuchWork`."""
+    is_frozen = value is None or type(value) is str or isinstance(value, (CheckedDict, CheckedList))
+    return value if is_frozen else HostFreezer(limit).freeze(value)
 
 
 @functools.cache

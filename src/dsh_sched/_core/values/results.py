@@ -83,6 +83,14 @@ def failure_from(*errors: BaseException, messages: Sequence[str] | None = None) 
     return ToolExecutionFailure(ToolFailure(message))
 
 
+def with_remark(result: ToolExecutionFailure, remark: str) -> ToolExecutionFailure:
+    """The failure, with more words after both its message and its content."""
+    error = attrs.evolve(result.error, message=f"{result.error.message} ({remark})")
+    if result.content == ToolExecutionFailure(result.error).content:
+        return ToolExecutionFailure(error, meta=result.meta, additional_contexts=result.additional_contexts)
+    return attrs.evolve(result, error=error, content=FrozenList((*result.content, TextBlock(f"({remark})"))))
+
+
 ABORTED = failure("the call was aborted after it started; it may have had effects", "AbortError", "ABORTED")
 ABORTED_AFTER_SUCCESS = failure(
     "the call was aborted after the tool had succeeded; its effects stand, and only its result was discarded",

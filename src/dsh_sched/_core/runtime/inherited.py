@@ -1,9 +1,9 @@
-"""Putting a limit on a scope."""
+"""What two of the shipped policies put on a scope, and no listener could do."""
 
 from collections.abc import Callable
 
 from ..pipeline.budget import Budget, Rate
-from ..pipeline.hooks import LIMIT
+from ..pipeline.hooks import LIMIT, SHOW
 from ..tools.registry import Disposer
 from .scopes import Scope, open_site_of
 
@@ -15,3 +15,8 @@ def add_limit(
     site = open_site_of(scope)
     rate = None if per_second is None else Rate(site.backend, per_second)
     return site.hooks.add(LIMIT, Budget(covers, concurrent, rate))
+
+
+def add_shown_errors(scope: Scope, kinds: tuple[type[BaseException], ...]) -> Disposer:
+    """Listeners are asked from the outermost scope inwards, while here the nearest scope decides."""
+    return open_site_of(scope).hooks.add(SHOW, kinds)
