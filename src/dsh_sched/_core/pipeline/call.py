@@ -34,7 +34,7 @@ from ..values.results import (
 from ..values.striking import secrets_in, struck, struck_failure
 from .decisions import Ask, Reject
 from .execution import ToolExecution, ToolExecutionToken, UnparsedArguments, owner_of
-from .hooks import WATCH, Hooks, Listener, logger
+from .hooks import REDACT, WATCH, Hooks, Listener, logger
 from .interceptor import Interceptor
 from .life import CallEvent, CallIdentity, Phase, Progressed
 from .signal import AbortSignal
@@ -444,6 +444,9 @@ class Call:
         self.concludes_turn = True
 
     def report_progress(self, message: str | None, done: float | None, total: float | None) -> None:
+        for redactor in self.origin.site.hooks.of(REDACT):
+            message = message and redactor.in_text(message)
+
         def report() -> None:
             if self.phase is Phase.RUNNING:
                 self.enter(Progressed(message, done, total))

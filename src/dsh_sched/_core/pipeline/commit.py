@@ -19,8 +19,9 @@ from .decisions import KEEP, Accept, Block
 from .execution import PtcDispatchLog
 from .failures import fail
 from .grace import Grace
-from .hooks import DISPATCH_LOG, POST_EXECUTE, RESULT, Listener, call_plain_user_code, waterfall
+from .hooks import DISPATCH_LOG, POST_EXECUTE, REDACT, RESULT, Listener, call_plain_user_code, waterfall
 from .life import LogCopyMade
+from .redaction import Redaction
 
 _ACCEPT = Accept()
 _PLACEHOLDER = freeze_content("[not logged: the call was aborted before its log listeners finished]")
@@ -32,9 +33,13 @@ async def commit(call: Call, grace: Grace) -> None:
     has_secrets = call.origin.site.layer.registry.has_secrets
     if has_secrets and result.error is not None:
         result = call.strike_secrets(result)
+    redaction = Redaction(call, hooks.of(REDACT)) if hooks.of(REDACT) else None
+    if redaction:
+        result = await redaction.apply(result)
     if call.reviewed:
         if call.project_content is not None:
             result = _rewritten(call, result, call.project_content, "project_content")
+            result = await redaction.apply(result) if redaction else result
         listeners = hooks.of(POST_EXECUTE)
         if listeners and not call.is_parked:
             result = await _reviewed(call, result, listeners, grace)
@@ -47,6 +52,8 @@ async def commit(call: Call, grace: Grace) -> None:
     if has_secrets:
         call.hand_secrets_up()
         result = result if result.error is None else call.strike_secrets(result)
+    if redaction:
+        result = await redaction.apply(result)
     call.result = result
     for observer in hooks.of(RESULT):
         try:

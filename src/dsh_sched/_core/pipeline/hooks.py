@@ -31,9 +31,10 @@ GUARD = "guard"
 LIMIT = "limit"  # A `Budget`.
 PROPAGATE = "propagate"  # A tuple of exception types.
 SHOW = "show"  # The exception types whose messages a scope shows. An empty tuple masks what scopes above show.
+REDACT = "redact"  # A `Redactor`.
 WATCH = "watch"  # A `Watcher` of every call's life.
 
-_KINDS = (*EVENTS, GUARD, LIMIT, PROPAGATE, SHOW, WATCH)
+_KINDS = (*EVENTS, GUARD, LIMIT, PROPAGATE, REDACT, SHOW, WATCH)
 _PLAIN = (GUARD, RESULT, CHANGE, ACTIVITY, ERROR)
 
 Listener: TypeAlias = Callable[..., Any]

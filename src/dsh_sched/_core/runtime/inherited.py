@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from ..pipeline.budget import Budget, Rate
-from ..pipeline.hooks import LIMIT, SHOW
+from ..pipeline.hooks import LIMIT, REDACT, SHOW
+from ..pipeline.redaction import Redactor
 from ..tools.registry import Disposer
 from .scopes import Scope, open_site_of
 
@@ -20,3 +21,8 @@ def add_limit(
 def add_shown_errors(scope: Scope, kinds: tuple[type[BaseException], ...]) -> Disposer:
     """Listeners are asked from the outermost scope inwards, while here the nearest scope decides."""
     return open_site_of(scope).hooks.add(SHOW, kinds)
+
+
+def add_redactor(scope: Scope, redactor: Redactor) -> Disposer:
+    """A listener can change neither an error's message nor ``meta``, and does not see every result."""
+    return open_site_of(scope).hooks.add(REDACT, redactor)

@@ -26,9 +26,13 @@ class Masker:
     def __init__(self, schema: JsonSchemaNode, names: Collection[str]) -> None:
         self._names = names
         self._root = _Place.of([Graph(schema, checks_of).root], {}) if _has_mark(schema) else None
-        self.has_secrets = bool(names) or self._root is not None
+        self._has_secrets = bool(names) or self._root is not None
         is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
         self._allowed_keys = schema.get("properties", ()) if is_closed else None
+
+    @property
+    def has_secrets(self) -> bool:
+        return self._has_secrets
 
     def mask(self, arguments: Any) -> Any:
         """Takes frozen JSON. What holds no secret is not copied."""

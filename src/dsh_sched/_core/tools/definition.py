@@ -238,6 +238,16 @@ def arguments_for_body(definition: ToolDefinition, arguments: Any, defaults: Arg
     return type(arguments)({**arguments, **others}) if others else arguments
 
 
+def masker_of(definition: ToolDefinition) -> Masker:
+    return definition._masker
+
+
+def masked_by(definition: ToolDefinition, masker: Masker) -> ToolDefinition:
+    """For a new definition whose secrets no schema can describe."""
+    object.__setattr__(definition, "_masker", masker)
+    return definition
+
+
 def has_secrets(definition: ToolDefinition) -> bool:
     return definition._masker.has_secrets
 
