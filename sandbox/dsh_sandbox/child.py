@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
-from . import clocks, entropy, files, limits, report
+from . import clocks, entropy, files, limits, loop, report
 from .kernel import Kernel, Unavailable
 from .library import Library
 from .link import Link
@@ -166,6 +166,11 @@ class _Child:
             self._run.set_values(step["values"])
         elif "seed" in step:
             self._tape().seed(step["seed"])
+        elif "get" in step:
+            self.meter.renew()
+            payload = self._run.get_value(step["get"], may_run_code=step["may_run_code"])
+            self.meter.pause()
+            self._link.send_payload(payload)
         elif "place" in step:
             self._begin_program(step)
             payload = self._execute_in_session(step)
@@ -202,6 +207,7 @@ class _Child:
     def _tape(self) -> Tape:
         if self._link.tape is None:
             self._run.pin_identities()
+            loop.pin()
             self._link.tape = Tape(self._seed, self._link.queue, self.meter.renew, self._diverge)
         return self._link.tape
 

@@ -16,12 +16,14 @@ _NAMES = """
 _FUNCTIONS = {name: redirect.Redirectable(getattr(time, name)) for name in _NAMES}
 REAL = {name: function.real for name, function in _FUNCTIONS.items()}
 sleeps = 0
+sqlite_time_ns: Callable[[], int] = REAL["time_ns"]
 
 
 class Clock(Protocol):
     def monotonic_ns(self) -> int: ...
     def time_ns(self) -> int: ...
     def process_time_ns(self) -> int: ...
+    def sqlite_time_ns(self) -> int: ...
     def sleep(self, seconds: float) -> None: ...
 
 
@@ -32,6 +34,8 @@ def install() -> None:
 
 
 def pin(clock: Clock) -> None:
+    global sqlite_time_ns
+    sqlite_time_ns = clock.sqlite_time_ns
     for name, function in _time_functions(clock).items():
         _FUNCTIONS[name].point_to(function)
 

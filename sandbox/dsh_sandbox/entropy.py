@@ -11,6 +11,7 @@ import os
 import random
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from . import redirect
@@ -19,6 +20,8 @@ _urandom = redirect.Redirectable(os.urandom)
 _real_seed = random.Random.seed
 _serials = itertools.count()
 _unseeded: weakref.WeakValueDictionary[int, random.Random] = weakref.WeakValueDictionary()
+_stream_seed: str | None = None
+_to_forget: dict[str, Callable[[], object]] = {}
 
 
 def install() -> None:
@@ -35,7 +38,17 @@ def new_seed() -> str:
     return drawn.hex()
 
 
+def seed_for(name: str, size: int, forget: Callable[[], object]) -> bytes:
+    """A seed for a generator in C. ``forget`` is called when the stream changes, and must make it ask again."""
+    _to_forget[name] = forget
+    return hashlib.shake_256(f"{_stream_seed or new_seed()} {name}".encode()).digest(size)
+
+
 def pin_stream(seed: str) -> None:
+    global _stream_seed
+    _stream_seed = seed
+    while _to_forget:
+        _to_forget.popitem()[1]()
     draws = itertools.count()
 
     def urandom(size: int, /) -> bytes:

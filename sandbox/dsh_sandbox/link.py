@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from . import clocks
 from .tape import Tape
+from .timers import Timer, Timers
 from .wire import LENGTH, Settings, Step, encoded, host_message, utf8
 
 _PRINT_CHUNK_CHARS = 8192
@@ -81,6 +82,11 @@ class Link:
         """Grows whenever the world may have changed, other than by a blocking call. A replay sees the same."""
         return self._activity + clocks.sleeps
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether a loop must use `take_turn`, and not `exchange`."""
+        return self.tape is not None and self.tape.old is None
+
     def send(self, *frame: object) -> None:
         self.send_payload(encoded(frame))
 
@@ -121,7 +127,10 @@ class Link:
         awaited = _Awaited()
         self._hold(awaited, name, arguments)
         while awaited.reply is None:
-            self._exchange(None)
+            if self.takes_turns:
+                self._take_turn(True, Timers([]))
+            else:
+                self._exchange(None)
         return awaited.reply
 
     def request(self, *frame: object) -> tuple[bool, Any]:
@@ -136,9 +145,9 @@ class Link:
         self._held.pop(future, None)
         if future in self._ids:
             future.cancel()
-            if self.tape is not None:
-                self.tape.send_notes()
             for cancelled in [other for other in self._ids if other.cancelled()]:
+                if self.tape is not None:
+                    self.tape.act()
                 self.queue("cancel", self._ids.pop(cancelled))
             self.flush()
 
@@ -160,21 +169,30 @@ class Link:
             self._activity += 1
         self._exchange(timeout)
 
+    def take_turn(self, is_idle: bool, timers: Timers) -> list[Timer]:
+        """The same for a recorded program. An idle one waits for a reply or a timer. Returns the timers to fire."""
+        self._activity += is_idle
+        return self._take_turn(is_idle, timers)
+
     def _exchange(self, timeout: float | None) -> None:
         if self._outbox:
             self.flush()
         if timeout == 0 and not self._pending:
             return
-        if self.tape is None:
-            count = self._wait_for_replies(timeout)
-        else:
-            count = self.tape.poll(timeout, self._wait_for_replies)
-            if count > len(self._pending):
-                self.tape.diverge()
-            while len(self._replies) < count:  # In a replay the host sends them all ahead.
-                self._read()
+        count = self._wait_for_replies(timeout) if self.tape is None else self.tape.old_poll(timeout)
         if count:
             self._take_replies(count)
+
+    def _take_turn(self, is_idle: bool, timers: Timers) -> list[Timer]:
+        assert self.tape is not None
+        if self._outbox:
+            self.flush()
+        if not (is_idle or self._pending or timers):
+            return []
+        count, due = self.tape.turn(is_idle, timers, self._wait_for_replies)
+        if count:
+            self._take_replies(count)
+        return due
 
     def wait_for_death(self) -> NoReturn:
         """The host kills this process when that is out of its way; exiting now would compete with it."""
@@ -184,10 +202,14 @@ class Link:
 
     def _wait_for_replies(self, timeout: float | None) -> int:
         """How many are there. It is 0 only once the timeout has passed."""
+        if timeout == 0 and not self._pending:
+            return 0
         deadline = clocks.REAL["monotonic"]() + timeout if timeout else 0
+        if self.tape is not None:  # A reply that is on record must not lose a race with a timer now.
+            self._read_replies(self.tape.recorded_replies - self._replies_taken)
         while not self._replies:
             if self._has_notice and self.tape is not None:
-                self._say_if_waiting(self.tape, timeout)
+                self._say_if_waiting(timeout)
             if self._outbox:
                 self.flush()
             if timeout is not None and not select.select([self._descriptor], [], [], timeout)[0]:
@@ -197,14 +219,21 @@ class Link:
                 timeout = max(deadline - clocks.REAL["monotonic"](), 0)
         return len(self._replies)
 
-    def _say_if_waiting(self, tape: Tape, timeout: float | None) -> None:
+    def _say_if_waiting(self, timeout: float | None) -> None:
         """A loop that keeps polling, as in ``while not task.done(): await asyncio.sleep(0)``, waits too."""
         self._empty_polls += 1
         if timeout != 0 or self._empty_polls % _POLLS_IN_A_WAIT == 0:
-            tape.send_notes()
             self.queue("waiting", self._replies_taken)
 
+    def _read_replies(self, count: int) -> None:
+        """In a replay the host sends them all ahead."""
+        while len(self._replies) < count:
+            self._read()
+
     def _take_replies(self, count: int) -> None:
+        if self.tape is not None and count > len(self._pending):
+            self.tape.diverge()
+        self._read_replies(count)
         # All at once, as a finalizer that runs in the loop below may itself wait for a reply.
         replies = [self._replies.popleft() for _ in range(count)]
         self._replies_taken += count
@@ -250,7 +279,7 @@ class Link:
             self._pending[self._last_id] = future, len(payload)
             self._pending_bytes += len(payload)
             if self.tape is not None:
-                self.tape.send_notes()
+                self.tape.act()
             self._outbox += LENGTH.pack(len(payload)) + payload
 
     def _read(self) -> None:

@@ -1,11 +1,17 @@
-"""Real asyncio on a loop that needs no descriptor of its own, and that scripts can run from inside."""
+"""Real asyncio on a loop that needs no descriptor of its own, and that scripts can run from inside.
+
+In a recorded program the tape decides which timers fire, so the loop takes its turns by code of its own. That code
+and `asyncio.wait_for` are then the same on every version of Python, and a record made on one replays on another.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+from .link import Link
 from .threads import ThreadPoolExecutor
+from .timers import Timer, Timers
 
 _tasks: Any = asyncio.tasks
 _CLEAN_UP_ITERATIONS = 1_000
@@ -14,18 +20,29 @@ _CLEAN_UP_ITERATIONS = 1_000
 class ProgramLoop(asyncio.BaseEventLoop):
     """Where another loop asks a selector, this one exchanges frames with the host."""
 
-    exchange: ClassVar[Callable[[float | None], None]]
+    link: ClassVar[Link]
     is_kept = False  # A session's later programs need it, even if one closes it.
     _ready: Any
-    _scheduled: list[asyncio.TimerHandle]
-    _run_once: Callable[[], None]
+    _scheduled: list[Timer]
+    _stopping: bool
 
     def __init__(self) -> None:
         super().__init__()
         self._selector = self
 
     def select(self, timeout: float | None) -> None:
-        ProgramLoop.exchange(timeout)
+        self.link.exchange(timeout)
+
+    def _run_once(self) -> None:
+        if not self.link.takes_turns:
+            super()._run_once()  # type: ignore[misc]
+            return
+        due = self.link.take_turn(not (self._ready or self._stopping), Timers(self._scheduled))
+        self._ready.extend(due)
+        for _ in range(len(self._ready)):
+            handle = self._ready.popleft()
+            if not handle.cancelled():
+                handle._run()
 
     def _process_events(self, events: object) -> None:
         pass
@@ -105,3 +122,18 @@ def install() -> None:
 
     vars(asyncio).update(run=run, new_event_loop=ProgramLoop)
     vars(asyncio.events).update(new_event_loop=ProgramLoop)
+
+
+def pin() -> None:
+    """Number the timers, and make ``wait_for`` take the same steps on every version of Python."""
+    real_wait_for = asyncio.wait_for
+
+    async def wait_for(fut: Any, timeout: float | None) -> Any:
+        if not ProgramLoop.link.takes_turns or (timeout is not None and timeout <= 0):
+            return await real_wait_for(fut, timeout)
+        async with asyncio.timeout(timeout):
+            return await fut
+
+    vars(asyncio).update(wait_for=wait_for)
+    vars(asyncio.tasks).update(wait_for=wait_for)
+    vars(asyncio.events).update(TimerHandle=Timer)

@@ -36,6 +36,17 @@ def as_result(value: object) -> Any:
     return _frozen(value, 1, None)
 
 
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether it is made of JSON's own types alone, so that converting it runs none of a program's code."""
+    if depth >= MAX_DEPTH:
+        return False
+    if type(value) is dict:
+        return all(type(key) is str and is_plain(item, depth + 1) for key, item in value.items())
+    if type(value) in (list, tuple):
+        return all(is_plain(item, depth + 1) for item in value)
+    return type(value) in _SCALARS or type(value) is float
+
+
 def _frozen(value: object, depth: int, missing: object) -> Any:
     try:
         return freeze(value, depth)

@@ -15,7 +15,7 @@ from .library import Library
 from .link import LimitExceeded, Link
 from .loop import ProgramLoop
 from .lossless import NotJsonError
-from .plain import as_result
+from .plain import as_result, is_plain
 from .wire import Settings, encoded
 
 # A script that awaits nothing starts, as in CPython, with no loop running, unless it may count on ours.
@@ -29,9 +29,10 @@ class Run:
         self._link = link
         self._library = library if settings["language_layer"] else None
         self._max_output_bytes = settings["max_output_bytes"]
+        self._max_frame_bytes = settings["max_frame_bytes"]
         self._caller = bindings.Caller(link)
         self._loop = ProgramLoop()
-        ProgramLoop.exchange = link.exchange
+        ProgramLoop.link = link
         self._builtins = policy.restricted_builtins(library) if self._library else dict(vars(builtins))
         given = {
             "tools": bindings.Tools(self._caller),
@@ -67,6 +68,26 @@ class Run:
 
     def set_values(self, values: dict[str, Any]) -> None:
         self._names.update(values)
+
+    def get_value(self, name: str, *, may_run_code: bool) -> bytes:
+        """The payload of a last frame with the variable as its result.
+
+        Converting any but the built-in types can run the program's own code, which could change its variables.
+        """
+        if name not in self._names:
+            return encoded(("fail", "exception", ""))
+        value = self._names[name]
+        if not (may_run_code or is_plain(value)):
+            return encoded(("fail", "invalid-output", ""))
+        try:
+            body = encoded(as_result(value))
+        except NotJsonError as error:
+            return encoded(("fail", "invalid-output", error.describe(name)))
+        except Exception as error:
+            return encoded(("fail", "invalid-output", f"converting {name} raised {type(error).__name__}"))
+        if len(body) > self._max_frame_bytes:
+            return encoded(("fail", "output-limit", f"{name} is {len(body):,} bytes of JSON"))
+        return b'["done",0,%b]' % body
 
     def warm_up(self) -> None:
         """After a wait the processor's caches are cold, and compiling takes several times as long."""

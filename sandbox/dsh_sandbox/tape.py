@@ -1,31 +1,45 @@
 """What a program observes of the world, noted so that another process can be made to observe the same.
 
-Between two observations a program is a function of what it has seen. An observation is a reading of a clock, a
-sleep, or a poll for replies. The tape counts them from the start of each program, and notes only those at which
-something changed: ``[17, "clock", 2003]`` says that after 17 observations the clock stood at 2,003 ms, and
-``[19, "replies", 2]`` that the next poll took two replies. The host keeps the replies, in order.
+A program is a function of its *events* and its *readings*. An event is a turn of the loop at which replies were
+taken or timers fired, or an *act*: a call or a cancellation, which the host hears of. A reading is a look at a clock.
+A note is ``[position, kind, value]``, and its position is counted from the last event:
 
-The link sends the notes, with the count so far, ahead of each frame that can have an effect. So whatever the
-host has recorded follows from the notes that it has, and a replay up to that count (the horizon) makes every
-recorded call again. Past the horizon the tape is live: it reads the world and takes notes. It sends none
-before that, so the first that the host gets tell it that the replay is over.
+    [3, "clock", 2003]              at the third reading, the clock had moved on to 2,003 ms
+    [1, "wait", [2007, 2, 14]]      the loop was idle until 2,007 ms, took two replies, and fired timer 14
+    [5, "poll", [2007, 1]]          the loop was busy, and its fifth turn took a reply
 
-The clock moves in whole milliseconds, and by a microsecond at each reading. It is never behind a sleep or a
-timeout that has run out, and it stands still between two processes, except between two programs of a session.
+The notes go to the host ahead of each act, and the host puts a note for each act among those that it gives back.
+A replay must meet the same events in the same order, or it has diverged. So a timer fires only where a note names
+it, whatever the clock says. Readings are less strict, since another version of a module may take more or fewer. That
+can give a reading the time of its neighbour, so if the clock jumped between two readings their number is noted too,
+and must match.
+
+After its last recorded act a replay is *live*: it reads the world and takes notes. The replay of a session's
+finished program never is.
+
+The clock moves in whole milliseconds, and by a microsecond at each reading. It is never behind a sleep or a timer
+that has run out, and it stands still between two processes, except between two programs of a session.
 """
 
 import collections
 import gc
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import clocks, entropy
-from .wire import CLOCK, CPU, REPLIES, SEED, STREAM, WALL, Past
+from .old_tape import OldTape
+from .timers import Timer, Timers
+from .wire import ACT, CLOCK, CPU, END, POLL, READINGS, SEED, STREAM, WAIT, WALL, Past
 
 _MS = 1_000_000
 _READING_NS = 1_000
+_SLACK_NS = 100 * _MS  # How far a replay's reading may be from the recorded one, if it takes more or fewer.
 _WALL_DRIFT_NS = 1_000 * _MS  # Past this, someone has set the machine's clock.
+_LONGEST_WAIT_SECONDS = 86_400.0
 _NOTES_IN_A_FRAME = 1_000
+
+_Note = list[Any]
 
 
 class Tape:
@@ -42,68 +56,120 @@ class Tape:
         self._send = send
         self._on_live = on_live
         self.diverge = on_diverged
+        self.old: OldTape | None = None  # The part of the past that is in the first format, until it is replayed.
+        self.recorded_replies = 0  # The host sends this many ahead.
         self._is_live = False
         self._is_seeded = False
         self._is_collecting = False
-        self._count = 0
-        self._horizon = 0  # The count that the host has.
-        self._past: collections.deque[list[Any]] = collections.deque()
         self._notes: list[tuple[int, str, object]] = []
+        # In a replay: each event to come, after the notes of the readings that lead up to it.
+        self._past: collections.deque[tuple[collections.deque[_Note], _Note]] = collections.deque()
+        # These three start again at each event.
+        self._readings = 0
+        self._turns = 0
+        self._jumped_ns = 0
         self._now_ns = 1_000 * _MS
         self._cpu_ns = 0
         self._wall_offset_ns = 0
         self._real_offset_ns = 0
         self._cpu_offset_ns = 0
-        self._replies = 0
         clocks.pin(self)
         gc.callbacks.append(self._on_collection)
 
     def begin(self, past: Past | None) -> None:
-        """Start on a program: afresh, or with the horizon and notes of an earlier process."""
-        self._count = 0
-        self._horizon, notes = past or (0, [])
-        self._past = collections.deque(notes)
-        if past is not None:
-            self._is_live = False
-            self._recall()
-        elif not self._is_live:
-            self._go_live(count_the_gap=self._is_seeded)
+        """Start on a program: afresh, or with what earlier processes noted."""
+        self._readings = self._turns = self._jumped_ns = self.recorded_replies = 0
+        if past is None:
+            if not self._is_live:
+                self._go_live(count_the_gap=self._is_seeded)
+            return
+        self._is_live = False
+        self.recorded_replies = past["replies"]
+        of_readings: collections.deque[_Note] = collections.deque()
+        for note in past["notes"]:
+            if note[1] in (WAIT, POLL, ACT, END):
+                self._past.append((of_readings, note))
+                of_readings = collections.deque()
+            else:
+                of_readings.append(note)
+        if past["old_notes"]:
+            self.old = OldTape(past["old_notes"], self._apply_old, self.diverge)
+        else:
+            self._start_stretch()
+
+    def act(self) -> None:
+        """The program is about to send a call or a cancellation."""
+        self._reach(ACT)
+        self._start_stretch()
 
     def end(self) -> None:
-        if self._count < self._horizon:
-            self.diverge()
-        self.send_notes()
+        self._reach(END)
 
     def seed(self, seed: str) -> None:
         self._apply(SEED, seed)
 
-    def send_notes(self) -> None:
-        if self._is_live and (self._notes or self._count > self._horizon):
-            notes, self._notes, self._horizon = self._notes, [], self._count
-            self._send("notes", self._count, notes)
+    def forget_process(self) -> None:
+        """For a copy of the process, which has a CPU clock of its own and must not draw what the original does."""
+        self._is_live = False
 
-    def poll(self, timeout: float | None, wait: Callable[[float | None], int]) -> int:
-        """How many replies to take. ``wait`` gives that number for a live tape, and 0 only after the timeout."""
-        if self._observes_live():
-            arrived = wait(timeout)
-            if arrived:
-                self._note(REPLIES, arrived)
-        count, self._replies = self._replies, 0
-        self._observed()
-        if not count:
-            if timeout is None:
-                self.diverge()
-            self._now_ns += int(timeout * 1e9)
-        return count
+    # The loop.
+
+    def turn(self, is_idle: bool, timers: Timers, wait: Callable[[float | None], int]) -> tuple[int, list[Timer]]:
+        """How many replies to take, and which timers to fire. ``wait`` counts the replies that come within a time."""
+        self._turns += 1
+        if self._is_live:
+            replies, now_ns = self._wait(is_idle, timers.first_deadline(), wait)
+            due = timers.take_due(now_ns / 1e9)
+            if not (replies or due):
+                return 0, due
+            self._note_readings()
+            milliseconds = now_ns // _MS
+            serials = [timer.serial for timer in due]
+            self._keep(self._turns, WAIT if is_idle else POLL, [milliseconds, replies, *serials])
+            self._apply(CLOCK, milliseconds)
+        else:
+            position, kind, _ = self._past[0][1]
+            if not (is_idle or (kind == POLL and position <= self._turns)):
+                return 0, []
+            milliseconds, replies, *serials = self._recall_event(WAIT, POLL)
+            self._apply(CLOCK, milliseconds)
+            latest = (self._now_ns + _SLACK_NS) / 1e9
+            due = [timers.take(serial, latest) or self.diverge() for serial in serials]
+        for timer in due:
+            self._now_ns = max(self._now_ns, math.ceil(max(0, timer.when()) * 1e9))
+        self._start_stretch()
+        return replies, due
+
+    def old_poll(self, timeout: float | None) -> int:
+        """In place of `turn`, for as long as there is an `old` part."""
+        assert self.old is not None
+        replies = self.old.poll(timeout)
+        if not replies:
+            self._now_ns += int((timeout or 0) * 1e9)
+        return replies
+
+    def _wait(self, is_idle: bool, deadline: float, wait: Callable[[float | None], int]) -> tuple[int, int]:
+        """The number of replies, and the time in nanoseconds."""
+        while True:
+            timeout = None if is_idle else 0.0
+            if is_idle and deadline != math.inf:
+                timeout = min(max(0, deadline - self._real_now_ns() / 1e9), _LONGEST_WAIT_SECONDS)
+            replies = wait(timeout)
+            now_ns = self._real_now_ns()
+            if replies or not (is_idle and deadline > now_ns / 1e9):
+                return replies, now_ns
+
+    # The clocks.
 
     def sleep(self, seconds: float, /) -> None:
         if not seconds >= 0 or self._is_collecting:
             clocks.REAL["sleep"](seconds)  # Raises, if the length is wrong.
             return
-        if self._observes_live():
+        if self.old is not None:
+            self.old.observe()
+        elif self._is_live:
             clocks.REAL["sleep"](seconds)
         self._now_ns += int(seconds * 1e9)
-        self._observed()
 
     def monotonic_ns(self) -> int:
         return self._read(self._look_at_clock)
@@ -115,49 +181,92 @@ class Tape:
         self._read(self._look_at_cpu)
         return self._cpu_ns
 
+    def sqlite_time_ns(self) -> int:
+        """The first format did not count SQLite's readings."""
+        return self.time_ns() if self.old is None else self._now_ns + self._wall_offset_ns
+
     def _read(self, look: Callable[[], None]) -> int:
         # Finalizers run when the collector pleases, and some log. What they read is not counted.
         if not self._is_collecting:
-            if self._observes_live():
-                look()
+            if self.old is not None:
+                self.old.observe()
+            else:
+                self._readings += 1
+                if self._is_live:
+                    look()
+                else:
+                    self._recall_readings()
             self._now_ns += _READING_NS
-            self._observed()
         return self._now_ns
+
+    def _real_now_ns(self) -> int:
+        real_ns: int = clocks.REAL["monotonic_ns"]() + self._real_offset_ns
+        return max(real_ns, self._now_ns)
 
     def _look_at_clock(self) -> None:
         milliseconds = (clocks.REAL["monotonic_ns"]() + self._real_offset_ns) // _MS
         if milliseconds * _MS > self._now_ns:
+            self._note_jump(milliseconds * _MS - self._now_ns)
             self._note(CLOCK, milliseconds)
 
     def _look_at_wall(self) -> None:
         self._look_at_clock()
         offset_ns = clocks.REAL["time_ns"]() - self._now_ns
         if abs(offset_ns - self._wall_offset_ns) > _WALL_DRIFT_NS:
+            self._note_jump(_WALL_DRIFT_NS)
             self._note(WALL, offset_ns // _MS)
 
     def _look_at_cpu(self) -> None:
         milliseconds = (clocks.REAL["process_time_ns"]() + self._cpu_offset_ns) // _MS
         if milliseconds * _MS > self._cpu_ns:
+            self._note_jump(milliseconds * _MS - self._cpu_ns)
             self._note(CPU, milliseconds)
 
-    def _observes_live(self) -> bool:
-        if not self._is_live:
-            self._recall()
-            if self._count >= self._horizon:
-                self._go_live(count_the_gap=False)
-        return self._is_live
+    def _note_jump(self, nanoseconds: int) -> None:
+        if self._readings > 1:  # What the first reading sees, all of them see.
+            self._jumped_ns += nanoseconds
 
-    def _observed(self) -> None:
-        if self._replies:  # They were taken by a poll, and this was none.
+    def _on_collection(self, phase: str, info: object) -> None:
+        self._is_collecting = phase == "start"
+
+    # From one event to the next.
+
+    def _reach(self, kind: str) -> None:
+        """The program has come to an act, or to its end."""
+        if self.old is not None:
+            if self.old.reach(kind):
+                self.old = None
+        elif self._is_live:
+            self._note_readings()
+            self._send_notes()
+        else:
+            self._recall_event(kind)
+
+    def _start_stretch(self) -> None:
+        self._readings = self._turns = self._jumped_ns = 0
+        if self._is_live or self.old is not None:
+            return
+        if self._past:
+            self._recall_readings()
+        else:
+            self._go_live(count_the_gap=False)
+
+    def _recall_readings(self) -> None:
+        notes = self._past[0][0] if self._past else None
+        while notes and notes[0][0] <= self._readings and notes[0][1] != READINGS:
+            self._apply(*notes.popleft()[1:])
+
+    def _recall_event(self, *kinds: str) -> Any:
+        """The value of the next event, which must be of one of these kinds."""
+        of_readings, (_, kind, value) = self._past.popleft()
+        if kind not in kinds:
             self.diverge()
-        self._count += 1
-        if len(self._notes) >= _NOTES_IN_A_FRAME:
-            self.send_notes()
-
-    def _recall(self) -> None:
-        while self._past and self._past[0][0] <= self._count:
-            _, kind, value = self._past.popleft()
-            self._apply(kind, value)
+        for position, of_reading, seen in of_readings:
+            if of_reading != READINGS:
+                self._apply(of_reading, seen)
+            elif position != self._readings:
+                self.diverge()
+        return value
 
     def _go_live(self, *, count_the_gap: bool) -> None:
         self._is_live = True
@@ -171,18 +280,33 @@ class Tape:
             self._note(SEED, entropy.new_seed() if self._fixed_seed is None else str(self._fixed_seed))
         elif self._fixed_seed is None:  # Or a copy of the record would foretell the program's next secrets.
             self._note(STREAM, entropy.new_seed())
-        self.send_notes()
         self._on_live()
 
+    # Notes.
+
+    def _note_readings(self) -> None:
+        if self._jumped_ns > _SLACK_NS:
+            self._keep(self._readings, READINGS, 0)
+
     def _note(self, kind: str, value: object) -> None:
-        self._notes.append((self._count, kind, value))
+        self._keep(self._readings, kind, value)
         self._apply(kind, value)
+
+    def _keep(self, position: int, kind: str, value: object) -> None:
+        self._notes.append((position, kind, value))
+        if len(self._notes) >= _NOTES_IN_A_FRAME:
+            self._send_notes()
+
+    def _send_notes(self) -> None:
+        if self._notes:
+            notes, self._notes = self._notes, []
+            self._send("notes", notes)
 
     def _apply(self, kind: str, value: Any) -> None:
         if kind == CLOCK:
-            self._now_ns = value * _MS
-        elif kind == REPLIES:
-            self._replies = value
+            if value * _MS < self._now_ns - _SLACK_NS:  # The replay has slept where the program did not.
+                self.diverge()
+            self._now_ns = max(self._now_ns, value * _MS)
         elif kind == WALL:
             self._wall_offset_ns = value * _MS
         elif kind == CPU:
@@ -193,5 +317,7 @@ class Tape:
                 entropy.seed_generators(value)
                 self._is_seeded = True
 
-    def _on_collection(self, phase: str, info: object) -> None:
-        self._is_collecting = phase == "start"
+    def _apply_old(self, kind: str, value: Any) -> None:
+        if kind == CLOCK and value * _MS <= self._now_ns:  # It was noted only when it moved forwards.
+            self.diverge()
+        self._apply(kind, value)

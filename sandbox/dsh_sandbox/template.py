@@ -15,11 +15,11 @@ import time
 import traceback
 import warnings
 
-from . import child, clocks, entropy, files, limits, loop, packages, stalls, threads
+from . import child, clocks, entropy, files, limits, loop, packages, sqlite, stalls, threads, versions
 from .gate import Gate
 from .kernel import Kernel
 from .library import MODULES, Library
-from .wire import EXIT_STUCK, FORK_SPARE, HELLO, INDEX, MAX_THREADS, REAP, REPLY, REQUEST, Settings
+from .wire import EXIT_STUCK, FORK_SPARE, HELLO, INDEX, MAX_THREADS, REAP, REPLY, REQUEST, VERSIONS, Settings
 
 
 def main(descriptor: int, settings: Settings) -> None:
@@ -53,6 +53,7 @@ def _prepare(control: socket.socket, settings: Settings) -> tuple[child.Inherita
     library, is_native = _load(control, settings)
     threads.forbid()
     loop.install()
+    sqlite.install()
     sys.orig_argv.clear()
     warnings.filterwarnings("ignore", "coroutine 'tools", RuntimeWarning)
     kernel = Kernel(is_native=is_native and settings["confinement"] == "kernel")
@@ -71,6 +72,8 @@ def _load(control: socket.socket, settings: Settings) -> tuple[Library, bool]:
     index = packages.load(settings["preload"], settings["preload_paths"], MODULES)
     tree = json.dumps(index.as_tree()).encode()
     control.sendall(REPLY.pack(INDEX, 0, len(tree)) + tree)
+    loaded = json.dumps(versions.of_loaded_packages()).encode()
+    control.sendall(REPLY.pack(VERSIONS, 0, len(loaded)) + loaded)
     # A child could not read the zone file again, so its local time is UTC from the start.
     os.environ["TZ"] = "UTC0"
     time.tzset()

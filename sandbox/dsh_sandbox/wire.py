@@ -4,7 +4,7 @@ A frame is a length and a payload. The child's payloads are JSON arrays, which t
 
     ["ready", layers, pid, cpu_ns]   ["unavailable", why]   ["print", text]   ["call", id, name, arguments]
     ["cancel", id]        ["unfinished", text]   ["done", unsent] or ["done", unsent, result]   ["fail", kind, text]
-    ["shown", text]       ["notes", count, notes]   ["waiting", replies_taken]   ["image", base64]
+    ["shown", text]       ["notes", notes]   ["waiting", replies_taken]   ["image", base64]
     ["list", folder]      ["read", path, offset]    ["access"]
 
 The host sends ``()`` as notice that a program may be coming, then ``(source,)`` or ``(step,)``, then
@@ -16,7 +16,7 @@ The host's frames are in MessagePack, which is quickest, or else marshalled or J
 import json
 import marshal
 import struct
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -32,6 +32,7 @@ FORK_SPARE = b"S"
 REAP = b"R"
 HELLO = b"H"  # Followed by as many bytes of error text as its last field says.
 INDEX = b"I"  # Comes before a good HELLO, and is followed likewise by the index of installed files.
+VERSIONS = b"V"  # The same, with the versions of the loaded packages.
 
 # For a child that can no longer send a frame.
 EXIT_TIMEOUT = 124
@@ -57,10 +58,19 @@ class Settings(TypedDict):
     seed: int | None
 
 
-# The kinds of note on a tape. With each a number, except that a seed is text.
-CLOCK, CPU, REPLIES, WALL, SEED, STREAM = "clock", "cpu", "replies", "wall", "seed", "stream"
+# The kinds of note on a tape. With each a number, except that a seed is text and a turn is a list of numbers.
+CLOCK, CPU, WALL, READINGS, SEED, STREAM = "clock", "cpu", "wall", "readings", "seed", "stream"
+NUMBER_NOTES = (CLOCK, CPU, WALL, READINGS)
+WAIT, POLL = "wait", "poll"
+ACT, END = "act", "end"  # The host adds these, when it gives notes back.
 
-Past: TypeAlias = tuple[int, list[Any]]  # A horizon, and the notes up to it.
+
+class Past(TypedDict):
+    """What earlier processes noted for a program."""
+
+    old_notes: list[Any]  # In the format of version 0.1.0. They come first.
+    notes: list[Any]
+    replies: int  # How many follow the step.
 
 
 class Step(TypedDict, total=False):
@@ -74,6 +84,8 @@ class Step(TypedDict, total=False):
     place: int  # The program's number in its session. Without one, the child runs no other.
     values: dict[str, Any]
     seed: str
+    get: str  # A variable's name.
+    may_run_code: bool  # Whether the program's own code may run, to convert that variable.
 
 
 _MARSHALLED = b"\xc1"  # No MessagePack starts with this byte.

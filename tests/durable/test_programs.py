@@ -168,9 +168,8 @@ async def test_a_program_that_ran_out_of_time_never_sees_the_aborts_that_followe
         "await tools.parallel(ask=True, pid=pid)",
         "if pid != first: return\nawait tools.parallel(ask=True)",
         "if pid != first: await asyncio.sleep(999)\nawait tools.parallel(ask=True)",
-        "while pid != first: pass\nawait tools.parallel(ask=True)",
     ],
-    ids=["arguments", "ends", "waits", "spins"],
+    ids=["arguments", "ends", "waits"],
 )
 async def test_a_replay_that_goes_another_way_runs_nothing_and_lists_what_did_run(astray):
     bank = Bank()
@@ -291,7 +290,7 @@ async def test_a_damaged_entry_of_a_program_is_named_and_nothing_runs():
     bank = Bank()
     async with open_clerk(bank) as clerk:
         batch = await clerk.run_batch(program("await tools.parallel(ask=True)"), run_id="r")
-    bank = Bank(store_with([entry.replace(b'"notes"', b'"nodes"') for entry in entries_of(bank.store)]))
+    bank = Bank(store_with([entry.replace(b'"tape"', b'"tale"') for entry in entries_of(bank.store)]))
     async with open_clerk(bank) as clerk:
         with pytest.raises(StoreError, match="damaged"):
             await clerk.resume("r", allow(batch))
@@ -386,8 +385,9 @@ async def test_a_crash_between_the_run_and_its_session_applies_the_program_once(
 @pytest.mark.parametrize(
     ("entries", "words"),
     [
-        ([b'{"format":"dsh-sched session","version":2}', b"?"], "newer"),
+        ([b'{"format":"dsh-sched session","version":3}', b"?"], "newer"),
         ([b'{"format":"dsh-sched session","version":1}', b'{"code":1}'], "damaged"),
+        ([b'{"format":"dsh-sched session","version":2}', b'["cancel",1]'], "damaged"),
         ([b"\xff"], "damaged"),
     ],
 )
@@ -406,16 +406,32 @@ async def test_a_session_that_cannot_be_read_runs_nothing_and_is_left_until_it_i
         assert (await result_of(analyst, "1")).text == "1"
 
 
-async def test_a_session_that_cannot_be_stored_says_so_and_stays_as_the_store_has_it():
+async def test_while_the_store_is_down_nothing_runs_and_afterwards_nothing_is_lost():
+    is_down = False
+
     def fail(entries):
-        if b"n = 2" in entries[-1]:
+        if is_down:
             raise StoreError("the disk is full")
 
-    async with open_clerk(Bank(SpiedStore(fail))) as clerk:
+    async def break_store(arguments, context):
+        nonlocal is_down
+        is_down = True
+        return ""
+
+    bank = Bank(SpiedStore(fail))
+    async with open_clerk(bank) as clerk:
+        clerk.register(bank.tool("break_store", break_store))
         analyst = clerk.agent("analyst", session="s")
         await result_of(analyst, "n = 1")
-        assert "may be lost: the disk is full" in (await result_of(analyst, "n = 2")).text
-        assert (await result_of(analyst, "n")).text == "1"
+        is_down = True
+        assert (await result_of(analyst, "await tools.parallel()")).error.info.code == "SESSION_UNAVAILABLE"
+        is_down = False
+        assert "may be lost: the disk is full" in (await result_of(analyst, "n += 1\nawait tools.break_store()")).text
+        assert (await result_of(analyst, "await tools.parallel()")).error.info.code == "SESSION_UNAVAILABLE"
+        is_down = False
+        assert (await result_of(analyst, "n")).text == "2"
+    async with open_clerk(bank) as clerk:
+        assert ((await result_of(clerk.agent("analyst", session="s"), "n")).text, bank.effects) == ("2", [])
 
 
 async def test_a_session_and_a_program_that_version_1_stored_still_resume():

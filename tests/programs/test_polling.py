@@ -13,7 +13,7 @@ def frame(text):
 
 
 CALL = frame(b'["call",1,"t",{}]')
-NOTES = frame(b'["notes",1,[]]')
+NOTES = frame(b'["notes",[]]')
 
 
 @pytest.fixture

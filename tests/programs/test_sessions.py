@@ -236,18 +236,110 @@ async def test_large_replies_that_a_program_never_reads_do_not_reach_the_next():
             await lab.evict()
 
 
-@pytest.mark.parametrize("astray", ["await tools.write(key='a', value=getpid())", "return getpid()"])
-async def test_a_rebuild_that_diverges_resets_the_session_and_says_so(astray):
+async def test_a_session_that_cannot_be_rebuilt_runs_nothing_until_it_is_started_fresh():
     async with open_lab() as lab:
         agent = lab.root.agent("a", session=True)
-        await value(agent, f"import random\ngetpid = random._os.getpid\n{astray}")
-        ran = len(lab.ran)
+        await value(agent, "import random\nawait tools.write(key='a', value=random._os.getpid())")
         await lab.evict()
-        result = await run(agent, "n = 1\ngetpid")
-        assert "NameError" in result.text
-        assert "The session was reset" in result.text
-        assert len(lab.ran) == ran
-        assert await value(agent, "return n") == 1
+        for _ in range(2):
+            result = await run(agent, "await tools.read(key='b')")
+            assert (result.error.info.code, lab.ran) == ("SESSION_UNAVAILABLE", ["a"])
+            assert "<program 1> went another way" in result.text
+            assert "fresh: true" in result.text
+        with pytest.raises(RuntimeError, match="cannot be rebuilt"):
+            await agent.session.get("random")
+        fresh = ToolCall("", "run_code", {"description": "d", "code": "return 1", "fresh": True})
+        assert (await agent.execute(fresh)).text == "1"
+
+
+@pytest.mark.parametrize("code", ["print(pid)", "pid", "return pid", "raise KeyError(pid)"])
+async def test_the_model_is_told_once_of_a_program_whose_output_differs_in_a_rebuild(code):
+    async with open_lab() as lab:
+        agent = lab.root.agent("a", session=True)
+        await value(agent, "import random\npid, n = random._os.getpid(), 1\nprint(object(), map(str, []))")
+        await run(agent, code)
+        await lab.evict()
+        result = await run(agent, "return n")
+        assert (result.value["result"], "This time <program 2> printed" in result.text) == (1, True)
+        assert 0 < result.meta["replayCpuMs"] < result.meta["cpuMs"]
+        result = await run(agent, "return n")
+        assert (result.text, "replayCpuMs" in result.meta) == ("1", False)
+
+
+async def test_sqlites_clock_and_random_numbers_are_the_same_in_a_rebuild():
+    code = """
+        import sqlite3, time
+        db = sqlite3.connect(":memory:")
+        query = "select random(), hex(randomblob(8)), current_timestamp, (julianday('now') - 2440587.5) * 86400"
+        rows = [db.execute(query).fetchone() for _ in range(2)]
+        assert abs(rows[1][3] - time.time()) < 30 and rows[0][0] != rows[1][0]
+        return rows
+    """
+    async with open_lab() as lab:
+        agent = lab.root.agent("a", session=True)
+        rows = await value(agent, code)
+        await lab.evict()
+        assert await value(agent, "return rows") == rows
+        agents = [agent, await agent.session.fork("b"), await agent.session.fork("c")]
+        assert len({await value(each, "return db.execute(query).fetchone()[0]") for each in agents}) == 3
+
+
+@pytest.mark.loops
+async def test_the_host_gets_a_variable_and_changes_nothing():
+    code = """
+        import collections.abc, datetime
+        rows, when, text, odd = [{"a": (1, 2.5)}], {datetime.date(2020, 1, 2)}, "x" * 2_000_000, [print]
+        class Counting(collections.abc.Mapping):
+            reads = 0
+            def __len__(self): return 1
+            def __iter__(self): return iter("k")
+            def __getitem__(self, key):
+                self.reads += 1
+                return self.reads
+        counting, huge = Counting(), "x" * 4_000_000
+    """
+    async with open_lab(max_frame_bytes=3_000_000) as lab:
+        agent = lab.root.agent("a", session=True)
+        await value(agent, code)
+        await agent.session.set(given=[1])
+        for _ in range(2):
+            rows = await agent.session.get("rows")
+            assert rows == [{"a": [1, 2.5]}]
+            rows.clear()
+            assert [await agent.session.get(name) for name in ("given", "when", "counting")] == [
+                [1],
+                ["2020-01-02"],
+                {"k": 1},
+            ]
+            assert len(await agent.session.get("text")) == 2_000_000
+            await lab.evict()
+        for name, error, words in [
+            ("nothing", KeyError, "nothing"),
+            ("odd", TypeError, r"odd\[0\]"),
+            ("huge", ValueError, "4,000,002"),
+        ]:
+            with pytest.raises(error, match=words):
+                await agent.session.get(name)
+        assert '"<program 2>"' in (await run(agent, "assert counting.reads == 0\n1 / 0")).text
+        assert await value(agent, "return counting.reads") == 0
+
+
+async def test_a_fork_can_replace_the_tools_that_it_was_given():
+    def place(name):
+        return tool(name="place", description="Where am I?")(lambda: name)
+
+    async with open_lab() as lab:
+        agent = lab.root.agent("a", session=True)
+        agent.register(place("original"))
+        await value(agent, "ask = tools.place\nfirst = await ask()")
+        fork = await agent.session.fork("b")
+        dispose = fork.register(place("own"))
+        with pytest.raises(ValueError, match="already registered"):
+            fork.register(place("another"))
+        code = "return [first, await ask()]"
+        assert [await value(each, code) for each in (agent, fork)] == [["original", "original"], ["original", "own"]]
+        dispose()
+        assert await value(fork, code) == ["original", "original"]
 
 
 async def test_the_host_sets_and_resets_variables_and_the_model_starts_fresh():
@@ -379,8 +471,8 @@ async def test_a_session_outlives_the_killing_of_its_idle_process(victim):
 
 
 async def pid_of(agent):
-    """Printed, as a result that differs in each process would fail the replay."""
-    return int((await run(agent, "print(random._os.getpid())")).text)
+    await value(agent, "pid = random._os.getpid()")
+    return await agent.session.get("pid")
 
 
 @linux_only
@@ -419,8 +511,8 @@ async def test_a_program_that_overfills_the_record_is_undone(monkeypatch):
         agent = lab.root.agent("a", session=True)
         await value(agent, "n = 1")
         result = await run(agent, "n = 2\nreturn len((await tools.read(key='k' * 60_000))['key'])")
-        assert (result.value["result"], "past its limit" in result.text, ROLLED_BACK in result.text) == (
-            60_000,
+        assert (kind_of(result), "past its limit" in result.text, ROLLED_BACK in result.text) == (
+            "session-limit",
             True,
             True,
         )

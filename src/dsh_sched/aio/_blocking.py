@@ -147,6 +147,9 @@ class _BlockingSession:
     def set(self, /, **values: object) -> None:
         self._scope.call(lambda _: self._session.set(**values))
 
+    def get(self, name: str) -> Any:
+        return self._scope.call(lambda _: self._session.get(name))
+
     def reset(self) -> None:
         self._scope.call(lambda _: self._session.reset())
 

@@ -16,7 +16,8 @@ from ..durable.programs import ProgramRecord
 from ..stores.interface import StoreError
 from ..values.json import to_text
 from ..values.results import ToolExecutionResult
-from .frames import Done, Failed
+from .deployment import FILE_ACCESS, CannotReplay, Deployment, why_not_replayed
+from .frames import Failed
 from .outcome import Outcome
 from .recording import Entry, Recording, is_entry
 
@@ -34,6 +35,7 @@ class DurableProgram:
         self.outcome: Outcome | None = None
         self.entries: list[Entry] = []
         self.results: dict[int, ToolExecutionResult] = {}  # Of the sub-calls that have committed, by number.
+        self.deployment: Deployment | None = None  # Of the last attempt.
         self._call_id = call_id
         try:
             for entry in record.past:
@@ -41,11 +43,19 @@ class DurableProgram:
         except (ValueError, LookupError, TypeError):
             raise StoreError(f"the record of run {record.run.run_id!r} is damaged, in a program's entries") from None
 
-    def recording(self, also: Callable[[Entry, int], None] | None = None) -> Recording:
-        def append(entry: Entry, size: int) -> None:
+    def access_or(self, todays: str) -> str:
+        """The access to files that a replay must be told of. Each access is a call, which today's policy judges."""
+        return str((self.deployment or {}).get(FILE_ACCESS, todays))
+
+    def recording(self, deployment: Deployment, also: Callable[[Entry], None] | None = None) -> Recording:
+        unannounced = [("attempt", deployment)]  # An attempt that cannot replay the record adds nothing to it.
+
+        def append(entry: Entry) -> None:
+            if unannounced:
+                append(unannounced.pop())
             self.record.append(entry[:2] if entry[0] == "reply" and entry[2] else entry)
             if also is not None:
-                also(entry, size)
+                also(entry)
 
         return Recording(self.entries, append)
 
@@ -54,11 +64,11 @@ class DurableProgram:
             self.base = base
             self.record.append(["base", base])
 
-    def judge(self, ending: Done | Failed, recording: Recording) -> Done | Failed:
-        """A replay that ends short of its recorded calls has diverged, whatever ended it."""
-        if not recording.is_gate_shut or isinstance(ending, Done) or ending.kind == "diverged":
-            return ending
-        return Failed("diverged", f"The replay failed ({'timeout' if ending.kind == 'wall' else ending.kind}).")
+    def judge_failed_replay(self, failure: Failed, deployment: Deployment) -> Failed:
+        """The replay has ended short of its recorded calls. Raises `CannotReplay` if another worker may do better."""
+        if failure.kind == "diverged" and deployment == self.deployment:
+            return failure
+        raise CannotReplay(f"it {why_not_replayed(failure, self.deployment, deployment)}")
 
     def end(self, outcome: Outcome) -> None:
         if self.outcome is None:
@@ -99,6 +109,8 @@ class DurableProgram:
                 self.entries.append(("reply", number, True, self.results[number].value))
             case _ if is_entry(entry):
                 self.entries.append(entry)
+                if entry[0] == "attempt":
+                    self.deployment = entry[1]
                 result = self.record.committed(entry[1]) if entry[0] == "call" else None
                 if result is not None:
                     self.results[entry[1]] = result

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from dsh_sandbox.pictures import MAX_PICTURE_BYTES, MAX_PICTURES, media_type
-from dsh_sandbox.wire import CLOCK, CPU, LENGTH, MAX_FAILURE_CHARS, REPLIES, SEED, STREAM, WALL, decoded, utf8
+from dsh_sandbox.wire import LENGTH, MAX_FAILURE_CHARS, NUMBER_NOTES, POLL, SEED, STREAM, WAIT, decoded, utf8
 
 from ..values.content import ImageBlock
 from ..values.json import TooMuchWork
@@ -52,9 +52,8 @@ class Unfinished(NamedTuple):
 
 
 class Noted(NamedTuple):
-    """A stretch of the child's tape, up to ``horizon`` observations."""
+    """A stretch of the child's tape."""
 
-    horizon: int
     notes: list[list[Any]]
     size: int
 
@@ -110,7 +109,6 @@ class FrameParser:
         self._longest = max(config.max_frame_bytes, config.max_output_bytes + 64, 8 * MAX_FAILURE_CHARS)
         self._buffer = bytearray()
         self._is_recorded = is_recorded
-        self._horizon = 0
         self.is_ready = is_ready
         self.has_spoken = False  # Whether there has been a frame from the program itself.
         self.print_budget = config.max_output_bytes
@@ -208,9 +206,8 @@ class FrameParser:
             case ["image", str(text)] if self._pictures < MAX_PICTURES:
                 self._pictures += 1
                 return Pictured(_image_of(text))
-            case ["notes", horizon, list(notes)] if self._is_recorded and type(horizon) is int:
-                self._check_notes(horizon, notes)
-                return Noted(horizon, notes, size)
+            case ["notes", list(notes)] if self._is_recorded and all(map(_is_note, notes)):
+                return Noted(notes, size)
             case ["waiting", count] if self._is_recorded and type(count) is int:
                 return Waiting(count)
             case ["fail", "diverged", ""] if self._is_recorded:
@@ -238,18 +235,6 @@ class FrameParser:
         ):
             raise ProtocolError("the calls are past the limit on their number or size")
 
-    def _check_notes(self, horizon: int, notes: list[Any]) -> None:
-        """They go into a store, and from there to another child, so their form is checked here."""
-        for note in notes:
-            match note:
-                case [count, kind, value] if _is_note(count, kind, value) and self._horizon <= count <= horizon:
-                    self._horizon = count
-                case _:
-                    raise ProtocolError("a note is malformed or out of order")
-        if not self._horizon <= horizon < 2**63:
-            raise ProtocolError("the notes go back in time")
-        self._horizon = horizon
-
     def _within_budget(self, text: str) -> str:
         data, room = utf8(text), self.print_budget
         self.print_budget -= len(data)
@@ -272,9 +257,17 @@ def _is_greeting(layers: list[Any], process: list[Any]) -> bool:
     return are_layers and len(process) <= 2 and all(type(figure) is int for figure in process)
 
 
-def _is_note(count: object, kind: object, value: object) -> bool:
-    if type(count) is not int:
-        return False
-    if kind in (SEED, STREAM):
-        return type(value) is str and value.isascii()
-    return kind in (CLOCK, CPU, REPLIES, WALL) and type(value) is int and abs(value) < 2**63
+def _is_note(note: object) -> bool:
+    """Notes go into a store, and from there to another child, so their form is checked here."""
+    match note:
+        case [position, kind, str(seed)] if kind in (SEED, STREAM):
+            return _is_number(position) and seed.isascii()
+        case [position, kind, [_, _, *_] as turn] if kind in (WAIT, POLL):
+            return all(map(_is_number, [position, *turn]))
+        case [position, kind, value] if kind in NUMBER_NOTES:
+            return _is_number(position) and _is_number(value)
+    return False
+
+
+def _is_number(value: object) -> bool:
+    return type(value) is int and abs(value) < 2**63

@@ -7,7 +7,7 @@ and the host watches its CPU clock instead. The watch goes on while the child is
 import contextvars
 import os
 
-from dsh_sandbox.wire import MAX_THREADS, METER_INTERVAL_MS, Step, host_frame
+from dsh_sandbox.wire import MAX_THREADS, METER_INTERVAL_MS, host_frame
 
 from ..backends.interface import Undo
 from . import usage
@@ -45,9 +45,6 @@ class Process:
     async def start(cls, sandbox: Sandbox, *, is_metered: bool) -> "Process":
         """The caller must `retire` or `reap` it."""
         return cls(sandbox, await sandbox.take(may_be_spare=not is_metered), is_metered=is_metered)
-
-    def queue(self, step: Step) -> None:
-        self.connection.unsent += host_frame(step)
 
     def greeted(self, frame: Ready) -> None:
         self.is_ready = True

@@ -3,9 +3,12 @@
 import contextvars
 import functools
 import itertools
+import math
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import attrs
 
 from dsh_sandbox.wire import EXIT_MEMORY, EXIT_STUCK, EXIT_TIMEOUT, Step, host_frame
 
@@ -15,10 +18,9 @@ from ..pipeline.call import call_of
 from ..pipeline.execution import ToolRunContext
 from ..scheduler.lifetime import Drivers
 from ..scheduler.rules import Rules
-from ..tools.definition import ToolDefinition
 from ..values.content import ImageBlock
+from .deployment import FILE_ACCESS, Deployment
 from .durable import STOPPED, SUSPENDED, DurableProgram
-from .environment import file_access
 from .frames import (
     Called,
     Cancelled,
@@ -46,6 +48,7 @@ from .wall_clock import WallClock
 
 ATTEMPTS = 4  # Enough to pass over every spare of a template that has just died.
 _REPLAY_ALLOWANCE = 2  # The same work does not always take the same time.
+_REPLY_BYTES_AT_ONCE = 2**18
 _ENDLESS_WAIT = (
     "It waited for another thread, which could never answer. Work given to a thread pool runs at once, in turn, so "
     "do not wait on a queue or a lock for it; and tell a library to use one thread (such as use_threads=False)."
@@ -65,30 +68,36 @@ class Host(NamedTuple):
 
 
 class Program:
-    """With a ``place`` it is that program of a session, and leaves the process alive if its variables are sound."""
+    """Runs one ``step`` in a child. One of a session leaves the process alive if its variables are sound.
+
+    ``access`` is what the program is told that it can do with the workspace.
+    """
 
     def __init__(
         self,
         host: Host,
         slot: Slot,
         process: Process,
-        source: str,
+        step: Step,
+        access: str,
         recording: Recording | None = None,
         durable: DurableProgram | None = None,
-        place: int | None = None,
     ) -> None:
         config = host.sandbox.config
         replay_budgets = 0 if recording is None else _REPLAY_ALLOWANCE * recording.earlier_attempts
         process.begin_program(config.cpu_ms * (1 + replay_budgets))
         # Sent first, so that the child is at work while the rest is set up.
         self._connection = process.connection
-        self._connection.unsent += _first_frames(source, recording, place, config.cpu_ms * replay_budgets)
+        self._connection.unsent += _first_frames(step, recording, config.cpu_ms * replay_budgets)
         self._connection.write()
         self._host = host
         self._process = process
+        self._access = access
         self._recording = recording
         self._durable = durable
-        self._is_in_session = place is not None
+        self._is_in_session = "place" in step or "get" in step
+        if "get" in step:  # A variable goes to the host, and not to a model.
+            config = attrs.evolve(config, max_output_bytes=config.max_frame_bytes)
         self._parser = FrameParser(config, is_recorded=recording is not None, is_ready=process.is_ready)
         self._frames: Iterator[Frame] = iter(())
         self._clock = WallClock(host.sandbox.backend, config.wall_ms / 1000 * (1 + bool(replay_budgets)), slot)
@@ -97,7 +106,6 @@ class Program:
         self._printed: list[str] = []
         self._pictures: list[ImageBlock] = []
         self._unfinished = ""
-        self._bindings: Mapping[str, ToolDefinition] = {}
         self._is_listening = False  # Whether it waits for bytes, with every frame so far dealt with.
         self._is_first_wait = process.is_ready
         self._caught_failure: Failed | None = None
@@ -105,7 +113,7 @@ class Program:
     async def run(self, context: ToolRunContext) -> Outcome:
         """However this ends, every sub-call has drained, and a child that is not left alive is dead or about to be."""
         call = call_of(context.token)
-        bindings = self._bindings = call.origin.site.layer.visible()
+        bindings = call.origin.site.layer.visible()
         attachments = Attachments(context, self._durable)
         outcome = None
         try:
@@ -122,18 +130,32 @@ class Program:
             return outcome
         finally:
             attachments.pass_on()
-            self._clock.stop()
-            if not self._leaves_process_alive(outcome):
-                if outcome is not None and isinstance(outcome.ending, Done):
-                    self._process.retire()
-                else:
-                    await self._process.reap()
+            await self._finish(outcome)
+
+    async def run_without_calls(self) -> Outcome:
+        """For a step that may run no tool, such as the replay of a whole program."""
+        outcome = None
+        try:
+            last = await self._converse_until_a_call()
+            outcome = await self._outcome_of(DIVERGED if isinstance(last, Called) else last, None)
+            return outcome
+        finally:
+            await self._finish(outcome)
+
+    async def _finish(self, outcome: Outcome | None) -> None:
+        self._clock.stop()
+        if not self._leaves_process_alive(outcome):
+            if outcome is not None and isinstance(outcome.ending, Done):
+                self._process.retire()
+            else:
+                await self._process.reap()
 
     def _leaves_process_alive(self, outcome: Outcome | None) -> bool:
         return self._is_in_session and outcome is not None and is_survivable(outcome.ending)
 
     async def _converse_until_a_call(self) -> Done | Failed | Called | None:
-        if not self._connection.unsent:
+        recording = self._recording
+        if not (self._connection.unsent or (recording is not None and recording.has_replies_to_send)):
             return await self._converse(None)
         # The rest of a long source, or of the replies to replay. The child may have to write before it reads them.
         backend = self._host.sandbox.backend
@@ -141,13 +163,20 @@ class Program:
         async with backend.open_tasks() as tasks:
             tasks.spawn(self._write_all, writing, name="dsh-sched program")
             try:
-                return await self._converse(None)
+                first = await self._converse(None)
             finally:
                 writing.cancel()
+        if recording is not None and isinstance(first, Called):  # The recorded replies go ahead of any new one.
+            self._connection.unsent += recording.take_reply_frames(math.inf)
+        return first
 
     async def _write_all(self, scope: CancelScope) -> None:
         with scope:
             await self._connection.write_all()
+            while self._recording is not None and self._recording.has_replies_to_send:
+                self._connection.unsent += self._recording.take_reply_frames(_REPLY_BYTES_AT_ONCE)
+                await self._connection.write_all()
+                await self._host.sandbox.backend.let_others_run()
 
     async def _with_sub_calls(self, sub_calls: SubCalls, first: Called) -> Outcome:
         outcome = None
@@ -242,7 +271,7 @@ class Program:
         """Nothing more is read until the answer has gone, so a child that asks and does not listen costs nothing."""
         installed = self._process.child.template.installed
         if request.kind == "access":
-            self._connection.unsent += host_frame(0, True, file_access(self._bindings))
+            self._connection.unsent += host_frame(0, True, self._access)
         elif request.kind == "list":
             self._connection.unsent += installed.listing(request.path)
         else:
@@ -271,8 +300,8 @@ class Program:
         if ending is None:
             await self._process.child.reap()
             ending = self._cause_of_death(self._process.child.exit_code)
-        if self._durable is not None and self._recording is not None:
-            ending = self._durable.judge(ending, self._recording)
+        if self._durable and self._recording and self._recording.is_gate_shut and isinstance(ending, Failed):
+            ending = self._durable.judge_failed_replay(ending, deployment_in(self._process, self._access))
         running, queued = (0, 0) if sub_calls is None else sub_calls.count_unfinished()
         queued += ending.unsent if isinstance(ending, Done) else 0
         remarks = []
@@ -310,12 +339,15 @@ class Program:
         return Failed("worker-exit", f"Signal {-code} ended it." if code < 0 else f"Its exit code was {code}.")
 
 
-def _first_frames(source: str, recording: Recording | None, place: int | None, replay_cpu_ms: float) -> bytes:
+def deployment_in(process: Process, access: str) -> Deployment:
+    return {**process.child.template.deployment, FILE_ACCESS: access}
+
+
+def _first_frames(step: Step, recording: Recording | None, replay_cpu_ms: float) -> bytes:
     if recording is None:
-        return host_frame(source)
-    step = Step(source=source, recorded=True)
-    if place is not None:
-        step["place"] = place
-    if recording.tape is not None:
-        step["past"], step["replay_cpu_ms"] = recording.tape, replay_cpu_ms
-    return b"".join([host_frame(step), *(host_frame(*reply) for reply in recording.replies)])
+        return host_frame(step.get("source", step))
+    step["recorded"] = True
+    if recording.tape is None:
+        return host_frame(step)
+    step["past"], step["replay_cpu_ms"] = recording.tape, replay_cpu_ms
+    return host_frame(step) + recording.take_reply_frames(_REPLY_BYTES_AT_ONCE)

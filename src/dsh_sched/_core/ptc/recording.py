@@ -2,14 +2,19 @@
 
 The record is a list of JSON entries, in the order in which the host came to know them:
 
-    ["notes", horizon, notes]            a stretch of the child's tape
+    ["attempt", deployment]              in a durable run, before all else that one process adds
+    ["tape", notes]                      a stretch of the child's tape
+    ["notes", horizon, notes]            the same as version 0.1.0 stored it, up to ``horizon`` observations
     ["call", number, name, digest]       the digest is of the arguments
     ["cancel", number]
     ["reply", number, succeeded, outcome]
 
 Every entry follows from those before it, so any prefix is a record too. To replay one, the child gets the tape and
-all the replies at once. Its calls and cancellations must then be the recorded ones, in order. Until the last of
+all the replies. Its calls and cancellations, the *acts*, must then be the recorded ones, in order. Until the last of
 them has come the gate is shut: a call that has its reply goes no further, and one that has none is held.
+
+Nothing outside an unfinished program has seen what it did after its last act, and no act could show that a replay of
+that part had gone astray. So the notes of that part are left out, and the program lives through it again.
 """
 
 import collections
@@ -17,7 +22,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from dsh_sandbox.wire import WALL, Past, encoded
+from dsh_sandbox.wire import ACT, END, LENGTH, WALL, Past, encoded, host_frame
 
 from .frames import Called, Cancelled, Failed, Frame, Noted, ProtocolError, Waiting
 from .outcome import is_survivable
@@ -26,7 +31,7 @@ Entry: TypeAlias = Sequence[Any]
 
 _MAX_NOTED_BYTES = 64 * 2**20  # An hour of reading the clock without pause.
 DIVERGED = Failed("diverged", "")
-_ENTRY_BYTES = 100  # About what an entry takes, apart from its notes or its value.
+_ENTRY_BYTES = 100  # About what an entry takes, apart from its notes.
 
 
 def digest_of(value: object) -> str:
@@ -36,49 +41,78 @@ def digest_of(value: object) -> str:
 class Recording:
     """One attempt at a program. ``past`` is what earlier attempts recorded, with the value of every reply.
 
-    ``is_complete`` says that the program has run to its end before, so that anything new is a divergence.
+    A reply may also be ``("reply", number, the child's message as JSON)``. ``is_complete`` says that the program has
+    run to its end before, so that anything new is a divergence.
     """
 
-    def __init__(
-        self, past: Sequence[Entry], append: Callable[[Entry, int], None], *, is_complete: bool = False
-    ) -> None:
+    def __init__(self, past: Iterable[Entry], append: Callable[[Entry], None], *, is_complete: bool = False) -> None:
         self._append = append
         self._is_complete = is_complete
-        self._is_replay = is_complete or bool(past)
-        self._horizon = 0
-        self._notes: list[Any] = []
         self._noted_bytes = 0
         self._expected: collections.deque[tuple[Any, ...]] = collections.deque()
         self._held: list[Called | Cancelled] = []
-        self.replies: list[Entry] = []
+        self._replies: collections.deque[Entry] = collections.deque()
+        self.tape: Past | None = None
+        self.earlier_attempts = 0  # How many budgets the work to be replayed may have taken.
+        if past or is_complete:
+            self._read(past)
+        self._answered = {reply[1] for reply in self._replies}
+        self._replies_sent = len(self._replies)
+
+    def _read(self, past: Iterable[Entry]) -> None:
+        old_notes: list[Any] = []
+        notes: list[Any] = []
+        since_last_act: list[Any] = []
+        horizon, is_old = 0, False
+
+        def reach(kind: str) -> None:
+            (old_notes if is_old else notes).extend([*since_last_act, (horizon if is_old else 0, kind, 0)])
+            since_last_act.clear()
+
         for entry in past:
-            if entry[0] == "notes":
-                self._horizon = entry[1]
-                self._notes += entry[2]
+            if entry[0] == "attempt":
+                self.earlier_attempts += 1
+                since_last_act.clear()
+                is_old = False
+            elif entry[0] == "tape":
+                since_last_act += entry[1]
+            elif entry[0] == "notes":
+                horizon, is_old = entry[1], True
+                old_notes += notes  # Acts that came before any observation.
+                notes.clear()
+                since_last_act += entry[2]
+                self.earlier_attempts += sum(note[1] == WALL for note in entry[2])  # Each process noted the time.
             elif entry[0] == "reply":
-                self.replies.append(entry[1:])
+                self._replies.append(entry)
             else:
                 self._expected.append(tuple(entry))
-        self._answered = {reply[0] for reply in self.replies}
-        self._replies_sent = len(self.replies)
-
-    @property
-    def tape(self) -> Past | None:
-        return (self._horizon, self._notes) if self._is_replay else None
-
-    @property
-    def earlier_attempts(self) -> int:
-        """How many budgets the work to be replayed may have taken. Each new process notes the time of day."""
-        return max(1, sum(kind == WALL for _, kind, _ in self._notes)) if self._is_replay else 0
+                reach(ACT)
+        if self._is_complete:
+            reach(END)
+        if old_notes or notes:
+            self.tape = Past(old_notes=old_notes, notes=notes, replies=len(self._replies))
+        self.earlier_attempts = max(self.earlier_attempts, 1) if self.tape else 0
 
     @property
     def is_gate_shut(self) -> bool:
         return bool(self._expected)
 
-    def replied(self, number: int, succeeded: bool, outcome: object, size: int) -> None:
+    @property
+    def has_replies_to_send(self) -> bool:
+        return bool(self._replies)
+
+    def take_reply_frames(self, about_bytes: float) -> bytes:
+        """The next of the recorded replies, for the child."""
+        frames = bytearray()
+        while self._replies and len(frames) < about_bytes:
+            _, *reply = self._replies.popleft()
+            frames += host_frame(*reply) if len(reply) == 3 else LENGTH.pack(len(reply[1])) + reply[1]
+        return bytes(frames)
+
+    def replied(self, number: int, succeeded: bool, outcome: object) -> None:
         """Call it before the reply is sent."""
         self._replies_sent += 1
-        self._append(("reply", number, succeeded, outcome), size + _ENTRY_BYTES)
+        self._append(("reply", number, succeeded, outcome))
 
     def has_every_reply(self, frame: Waiting) -> bool:
         return frame.replies_taken == self._replies_sent
@@ -89,7 +123,7 @@ class Recording:
             if isinstance(frame, (Called, Cancelled)):
                 yield from self._screen_act(frame, on_answered)
             elif isinstance(frame, Noted):
-                if self._expected or self._is_complete:  # The child's tape has run out.
+                if self._expected or self._is_complete:  # The child takes itself for live.
                     yield DIVERGED
                 else:
                     self._note(frame)
@@ -107,7 +141,7 @@ class Recording:
                 earlier = {key: value for key, value in frame.arguments.items() if key != "peek"}
                 entry = ("call", frame.number, frame.name, digest_of(earlier))
         if not (self._expected or self._is_complete):
-            self._append(entry, _ENTRY_BYTES)
+            self._append(entry)
             yield frame
         elif not self._expected or entry != self._expected[0]:
             yield DIVERGED
@@ -124,14 +158,14 @@ class Recording:
         self._noted_bytes += frame.size + _ENTRY_BYTES
         if self._noted_bytes > _MAX_NOTED_BYTES:
             raise ProtocolError(f"the notes are past the limit of {_MAX_NOTED_BYTES:,} bytes")
-        self._append(("notes", frame.horizon, frame.notes), frame.size + _ENTRY_BYTES)
+        self._append(("tape", frame.notes))
 
 
 def is_entry(entry: object) -> bool:
     """Whether something from a store has the form of an entry with all its values."""
     match entry:
-        case ["notes", int(), list(notes)]:
+        case ["tape", list(notes)] | ["notes", int(), list(notes)]:
             return all(isinstance(note, list) and len(note) == 3 for note in notes)
-        case ["call", int(), str(), str()] | ["cancel", int()] | ["reply", int(), bool(), _]:
+        case ["attempt", dict()] | ["call", int(), str(), str()] | ["cancel", int()] | ["reply", int(), bool(), _]:
             return True
     return False

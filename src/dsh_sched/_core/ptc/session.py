@@ -15,34 +15,46 @@ import contextlib
 import contextvars
 import os
 import weakref
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
 
+from dsh_sandbox.lossless import LARGE, is_large
 from dsh_sandbox.wire import encoded
 
 from ..backends.interface import Tasks
+from ..backends.threads import off_loop
 from ..durable.runs import Runs
 from ..pipeline.call import Call, call_of
 from ..pipeline.execution import ToolRunContext
 from ..stores.interface import RunBusyError, StoreError
 from ..tools.registry import Layer
+from ..values.json import NotJsonError, TooMuchWork, freeze, thaw
+from ..values.large import freeze_large, to_json_bytes
+from .deployment import Deployment
 from .durable import SUSPENDED, DurableProgram
-from .frames import Failed
+from .environment import file_access
+from .frames import Done, Failed
 from .outcome import Outcome, is_survivable
 from .pool import SandboxUnavailable
 from .process import Process
 from .program import ATTEMPTS, Host, NeverStarted
 from .recording import Recording, digest_of
-from .session_child import SessionChild
-from .session_record import MAX_RECORD_BYTES, STEP_BYTES, Draft, SessionRecord, SessionStep, StoredAt
+from .session_child import Replays, SessionChild
+from .session_record import MAX_RECORD_BYTES, SessionRecord, StoredAt
+from .session_steps import Draft, SessionStep
 from .slots import Slot, Slots
 
+_T = TypeVar("_T")
+
 ROLLED_BACK = "[The session's variables are as they were before this program. Its tool calls stand.]"
-_WAS_RESET = (
-    "[The session was reset, because its earlier programs could not be replayed ({}). Their variables are gone, and "
-    "their tool calls stand.]"
+_OUTPUT_CHANGED = (
+    "[The session was rebuilt by running its programs again, with no tool run. This time {} printed, showed, "
+    "returned or raised something else, so variables may differ from what you saw. Check those that matter.]"
 )
-_IS_FULL = f"[The session's record is past its limit of {MAX_RECORD_BYTES // 2**20} MiB. Start fresh, and fetch less.]"
+_IS_FULL = Failed(
+    "session-limit",
+    f"The session's record is past its limit of {MAX_RECORD_BYTES // 2**20} MiB. Start fresh, and fetch less.",
+)
 _HAS_CHANGED = Failed("diverged", "The session is no longer as it was when the program began.")
 
 # The sessions whose programs made the call that this code is a part of.
@@ -62,7 +74,7 @@ class Sessions:
         self._is_closed = False
         self._tasks = tasks
         self._live: dict[SessionState, None] = {}  # Those with a child, the least recently used first.
-        self._holders: dict[SessionState, None] = {}  # Those that may hold a record in the store.
+        self._holders: dict[StoredAt, list[SessionState]] = {}  # Those that may hold a record in the store.
 
     def note_use(self, session: "SessionState") -> None:
         """It has a child, or is about to. Idle ones make room."""
@@ -76,18 +88,21 @@ class Sessions:
     def note_drop(self, session: "SessionState") -> None:
         self._live.pop(session, None)
 
-    def note_hold(self, session: "SessionState") -> None:
-        self._holders[session] = None
-
-    def holders_at(self, place: StoredAt) -> list["SessionState"]:
-        return [session for session in self._holders if session.place == place]
+    def note_hold(self, session: "SessionState", place: StoredAt) -> list["SessionState"]:
+        """It is about to take its record. Returns the others that may hold that."""
+        others = [other for other in self._holders.get(place, ()) if other is not session]
+        self._holders[place] = [*others, session]
+        return others
 
     def dispose_soon(self, session: "SessionState") -> None:
         """From any thread."""
 
         async def dispose() -> None:
             await session.dispose()
-            self._holders.pop(session, None)
+            if session.place is not None and session in self._holders.get(session.place, ()):
+                self._holders[session.place].remove(session)
+                if not self._holders[session.place]:
+                    del self._holders[session.place]
 
         def spawn() -> None:
             if not self._is_closed:
@@ -98,7 +113,7 @@ class Sessions:
     async def shut_down(self) -> BaseException | None:
         """Once no program runs. Returns the cancellation that came meanwhile."""
         self._is_closed, cancellation = True, None
-        for session in [*self._live, *self._holders]:
+        for session in [*self._live, *(each for holders in self._holders.values() for each in holders)]:
             try:
                 await session.dispose()
             except self.host.sandbox.backend.Cancelled as error:
@@ -109,11 +124,12 @@ class Sessions:
 class SessionState:
     """With an id, it is kept in the runtime's store."""
 
-    def __init__(self, sessions: Sessions, path: tuple[str, ...], session_id: str | None) -> None:
+    def __init__(self, sessions: Sessions, layer: Layer, path: tuple[str, ...], session_id: str | None) -> None:
         store = sessions.runs.store
         self.place = None if session_id is None or store is None else StoredAt(store, path, session_id)
         self.is_closed = False
         self._sessions = sessions
+        self._layer = weakref.ref(layer)
         self._path = path
         self._host = sessions.host
         self._backend = sessions.host.sandbox.backend
@@ -121,7 +137,7 @@ class SessionState:
         self._turns = Slots(self._backend, 1)
         self._users = 0
         self._child: SessionChild | None = None
-        self._untold: list[str] = []  # Remarks that wait for a result to carry them.
+        self._replays = Replays()
 
     @property
     def is_idle(self) -> bool:
@@ -129,17 +145,46 @@ class SessionState:
 
     # For the host.
 
-    async def set(self, values: dict[str, Any]) -> None:
-        size = len(encoded(values))
+    async def set(self, values: dict[str, object]) -> None:
+        self._check_usable()
+        try:
+            head = encoded({"values": freeze(values, -1, limit=LARGE)})
+        except (TooMuchWork, NotJsonError):
+            head = await off_loop(self._backend, lambda: _head_of_values(values))
         most = self._host.sandbox.config.max_frame_bytes
-        if size > most:
-            raise ValueError(f"the values are {size:,} bytes of JSON, and max_frame_bytes is {most:,}")
+        if len(head) > most:
+            raise ValueError(f"the values are {len(head):,} bytes of JSON, and max_frame_bytes is {most:,}")
+        async with self._turn():
+            await self._record.store_unstored()
+            await self._check_not_suspended(None)
+            if len(head) > self._record.room:
+                raise ValueError(f"the session's record would pass its limit of {MAX_RECORD_BYTES:,} bytes; reset it")
+            await self._record.append([SessionStep(head)])
+
+    async def get(self, name: str) -> Any:
+        async def ask(child: SessionChild, slot: Slot) -> Done | Failed:
+            ending = (await child.get(name, slot, may_run_code=False)).ending
+            if ending != Failed("invalid-output", ""):
+                return ending
+            try:
+                return (await child.get(name, slot, may_run_code=True)).ending
+            finally:
+                self.drop_child()
+
         self._check_usable()
         async with self._turn():
-            await self._check_not_suspended(None)
-            if self._record.size + size > MAX_RECORD_BYTES:
-                raise ValueError(f"the session's record would pass its limit of {MAX_RECORD_BYTES:,} bytes; reset it")
-            await self._record.append([{"values": values}], size + STEP_BYTES)
+            await self._record.store_unstored()
+            ending = await self._with_child(ask)
+        if isinstance(ending, Done):
+            result = ending.result
+            return await off_loop(self._backend, lambda: thaw(result)) if is_large(result) else thaw(result)
+        if ending.kind == "exception":
+            raise KeyError(name)
+        if ending.kind == "invalid-output":
+            raise TypeError(f"the variable is not JSON: {ending.detail}")
+        if ending.kind == "output-limit":
+            raise ValueError(f"the variable is past max_frame_bytes: {ending.detail}")
+        raise RuntimeError(f"the session's process failed ({ending.kind}) while it converted {name}")
 
     async def reset(self) -> None:
         self._check_usable()
@@ -149,19 +194,23 @@ class SessionState:
     async def copy_to(self, other: "SessionState", name: str) -> None:
         """From one of this session's own tool calls too, where the copy is without the program under way."""
         self._host.drivers.check_usable()
-        async with contextlib.nullcontext() if self._is_waiting_for_caller() else self._turn():
+        is_within_program = self._is_waiting_for_caller()
+        async with contextlib.nullcontext() if is_within_program else self._turn():
             if self.is_closed:
                 raise RuntimeError("the session's agent is closed")
-            steps, size = list(self._record.steps), self._record.size
+            if not is_within_program:
+                await self._record.store_unstored()
+                await self._record.prove_hold()
+            steps = list(self._record.steps)
         fixed_seed = self._host.sandbox.config.seed
         seed = os.urandom(32).hex() if fixed_seed is None else f"{fixed_seed} {len(steps)} {digest_of(name)}"
-        await other.start_from([*steps, {"seed": seed}], size + STEP_BYTES)
+        await other.start_from([*steps, SessionStep(encoded({"seed": seed}))])
 
-    async def start_from(self, steps: list[SessionStep], size: int) -> None:
+    async def start_from(self, steps: list[SessionStep]) -> None:
         async with self._turn():
             if self._record.steps:
                 raise ValueError(f"the store already has this session of {self._path[-1]!r}; fork under another name")
-            await self._record.append(steps, size)
+            await self._record.append(steps)
 
     def close(self) -> None:
         """From any thread. A program that has begun ends first."""
@@ -188,7 +237,7 @@ class SessionState:
         if self.is_closed:
             raise RuntimeError("the session's agent is closed")
         if self._is_waiting_for_caller():
-            raise RuntimeError("a session cannot be changed by a tool that its own program is waiting for")
+            raise RuntimeError("a session cannot be read or changed by a tool that its own program is waiting for")
 
     def _is_waiting_for_caller(self) -> bool:
         """Whether to wait for a turn would be to wait for oneself."""
@@ -214,17 +263,20 @@ class SessionState:
         assert self.place is not None
         if self.is_closed:
             raise RunBusyError("the session's agent is closed")
-        self.drop_child()
-        for holder in self._sessions.holders_at(self.place):
+        for holder in self._sessions.note_hold(self, self.place):
             if holder.is_closed and holder.is_idle:  # It has just been closed, and may not yet have let go.
                 await holder.dispose()
-        self._sessions.note_hold(self)
-        if must_read:
-            await self._record.open()
+        known = self._record.steps
+        try:
+            if must_read:
+                await self._record.open()
+        finally:
+            if self._record.steps is not known:
+                self.drop_child()
 
     async def _clear(self) -> None:
         self.drop_child()
-        self._untold.clear()
+        self._replays = Replays()
         await self._record.clear()
 
     async def _check_not_suspended(self, durable: DurableProgram | None) -> None:
@@ -244,20 +296,36 @@ class SessionState:
     async def run(
         self, source: str, context: ToolRunContext, durable: DurableProgram | None, *, fresh: bool
     ) -> Outcome:
-        """Raises `RunBusyError`, `StoreError` or `SandboxUnavailable` if nothing of the program ran."""
+        """Raises `RunBusyError`, `StoreError`, `CannotReplay` or `SandboxUnavailable` if nothing of it ran."""
         async with self._turn():
             await self._check_not_suspended(durable)
             if fresh and (durable is None or durable.base is None):
                 await self._clear()
-            draft = Draft(self._record, source, () if durable is None else durable.entries)
+            await self._record.store_unstored()
+            draft = Draft(source, self._record.room)
+            if durable is not None and durable.base is not None:
+                if not await self._record.is_at(durable.base):
+                    return durable.outcome or await self._conclude(draft, Outcome(_HAS_CHANGED), None, durable)
+                await off_loop(self._backend, lambda: draft.extend(durable.entries))
             if durable is not None and durable.outcome is not None:
-                is_yet_to_be_kept = durable.base == self._record.version
-                return await self._conclude(draft, durable.outcome, durable) if is_yet_to_be_kept else durable.outcome
+                if durable.base is None:
+                    return durable.outcome
+                return await self._conclude(draft, durable.outcome, durable.deployment, durable)
             steps_before = len(self._record.steps)
             token = _enclosing.set((*_enclosing.get(), self))
+
+            async def run(child: SessionChild, slot: Slot) -> tuple[Outcome, Deployment]:
+                access = self._file_access() if durable is None else durable.access_or(self._file_access())
+                deployment = child.deployment(access)
+                if durable is None:
+                    recording = Recording((), draft.append)
+                else:
+                    durable.begin_on(await self._record.digest())
+                    recording = durable.recording(deployment, draft.append)
+                return await child.run(source, recording, durable, slot, access, context), deployment
+
             try:
-                outcome = await self._run_in_child(source, draft, context, durable)
-                return await self._conclude(draft, outcome, durable)
+                return await self._conclude(draft, *await self._with_child(run), durable)
             except self._backend.Cancelled:
                 if len(self._record.steps) <= steps_before:
                     self._sessions.cut_short.add(call_of(context.token))
@@ -265,61 +333,88 @@ class SessionState:
             finally:
                 _enclosing.reset(token)
 
-    async def _run_in_child(
-        self, source: str, draft: Draft, context: ToolRunContext, durable: DurableProgram | None
-    ) -> Outcome:
+    async def _with_child(self, use: Callable[[SessionChild, Slot], Awaitable[_T]]) -> _T:
+        """Give it a child that has applied every step, of a record that is still the store's."""
         async with self._host.sandbox.slot() as slot:
             for attempt in range(ATTEMPTS):
                 with contextlib.suppress(NeverStarted):
-                    child = await self._up_to_date_child(slot, context, may_retry=attempt < ATTEMPTS - 2)
-                    if durable is None:
-                        return await child.run(source, Recording((), draft.append), None, slot, context)
-                    durable.begin_on(self._record.version)
-                    if durable.base != self._record.version:
-                        return Outcome(_HAS_CHANGED)
-                    return await child.run(source, durable.recording(draft.append), durable, slot, context)
+                    child = await self._up_to_date_child(slot, may_retry=attempt < ATTEMPTS - 2)
+                    await self._record.prove_hold()
+                    return await use(child, slot)
         raise SandboxUnavailable("each process made for the program ended before it could read it")
 
-    async def _up_to_date_child(self, slot: Slot, context: ToolRunContext, *, may_retry: bool) -> SessionChild:
-        """If the steps cannot be replayed, there are none afterwards."""
-        while True:
-            if self._child is None or not self._child.is_alive:
-                self._child = SessionChild(self._host, await Process.start(self._host.sandbox, is_metered=True))
-                self._sessions.note_use(self)
-            problem = await self._child.catch_up(self._record.steps, slot, context)
-            if problem is None:
-                return self._child
-            if problem.kind == "worker-exit" and may_retry:
-                raise NeverStarted
-            await self._clear()
-            self._untold.append(_WAS_RESET.format("timeout" if problem.kind == "wall" else problem.kind))
+    async def _up_to_date_child(self, slot: Slot, *, may_retry: bool) -> SessionChild:
+        if self._child is None or not self._child.is_alive:
+            self._child = SessionChild(self._host, await Process.start(self._host.sandbox, is_metered=True))
+            self._sessions.note_use(self)
+        child, steps = self._child, self._record.steps
+        if child.steps_applied < len(steps):
+            try:
+                await child.catch_up(steps, slot, self._file_access(), self._replays, may_retry=may_retry)
+            except ValueError:
+                raise self._record.damage() from None
+        return child
 
-    async def _conclude(self, draft: Draft, outcome: Outcome, durable: DurableProgram | None) -> Outcome:
+    def _file_access(self) -> str:
+        layer = self._layer()
+        return "none" if layer is None else file_access(layer.visible())
+
+    async def _conclude(
+        self, draft: Draft, outcome: Outcome, deployment: Deployment | None, durable: DurableProgram | None
+    ) -> Outcome:
         """Bring the record in line with how the program ended. A child that is then ahead of it is dropped."""
         steps_before = len(self._record.steps)
+        if draft.is_too_large and is_survivable(outcome.ending):
+            outcome = outcome._replace(ending=_IS_FULL)
         try:
             if durable is not None and outcome.ending is not SUSPENDED:
                 outcome = await durable.store_end(outcome)
-            remarks = await self._note_ending(draft, outcome, durable)
+            remarks = await self._note_ending(draft, outcome, deployment, durable)
         except (StoreError, RunBusyError) as error:
             remarks = [f"[The session could not be stored, so this program's variables may be lost: {error}]"]
         finally:
             if len(self._record.steps) == steps_before:
                 self.drop_child()
-        if outcome.ending is not SUSPENDED:
-            remarks, self._untold = [*self._untold, *remarks], []
-        return outcome.with_remarks(*remarks)
+        return outcome if outcome.ending is SUSPENDED else self._with_replays(outcome).with_remarks(*remarks)
 
-    async def _note_ending(self, draft: Draft, outcome: Outcome, durable: DurableProgram | None) -> list[str]:
+    async def _note_ending(
+        self, draft: Draft, outcome: Outcome, deployment: Deployment | None, durable: DurableProgram | None
+    ) -> list[str]:
         if outcome.ending is SUSPENDED:
             assert durable is not None
             if not durable.record.run.is_interrupted:  # Nobody may ever come back for an interrupted one.
                 await self._record.mark(durable.record.run.run_id)
             return []
-        if is_survivable(outcome.ending) and not draft.is_too_large:
-            await self._record.append([draft.step(outcome.ending)], draft.size)
+        if is_survivable(outcome.ending):
+            deployment = deployment or self._record.deployment
+            step = draft.step(outcome, deployment, is_new_deployment=deployment != self._record.deployment)
+            await self._record.append_program(step)
             return []
         await self._record.mark(None)
-        if outcome.ending is _HAS_CHANGED:
-            return []
-        return [_IS_FULL, ROLLED_BACK] if draft.is_too_large else [ROLLED_BACK]
+        return [] if outcome.ending is _HAS_CHANGED else [ROLLED_BACK]
+
+    def _with_replays(self, outcome: Outcome) -> Outcome:
+        """Count what replays have cost since the last result, and tell the model of what went otherwise in them."""
+        replays = self._replays
+        if not (replays.cpu_ms or replays.changed):
+            return outcome
+        self._replays = Replays()
+        figures = outcome.figures or {}
+        costs = {
+            "cpuMs": round((figures.get("cpuMs") or 0) + replays.cpu_ms, 3),
+            "replayCpuMs": round(replays.cpu_ms, 3),
+        }
+        outcome = outcome._replace(figures=figures | costs)
+        places = ", ".join(f"<program {place}>" for place in sorted(replays.changed)[:20])
+        return outcome.with_remarks(_OUTPUT_CHANGED.format(places)) if places else outcome
+
+
+def _head_of_values(values: dict[str, object]) -> bytes:
+    """In short steps, for a thread."""
+    members = []
+    for name, value in values.items():
+        try:
+            members.append(b"%b:%b" % (encoded(name), to_json_bytes(freeze_large(value))))
+        except NotJsonError as error:
+            raise TypeError(f"a session takes JSON values, and {error.describe(name)}") from None
+    return b'{"values":{%b}}' % b",".join(members)

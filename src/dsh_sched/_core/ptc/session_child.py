@@ -1,18 +1,33 @@
 """A session's live process, and how far along the session's record it is."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
-from dsh_sandbox.wire import Step
+import attrs
 
+from dsh_sandbox.wire import LENGTH, Step, decoded
+
+from ..backends.threads import off_loop
 from ..pipeline.execution import ToolRunContext
+from .deployment import FILE_ACCESS, CannotReplay, Deployment, why_not_replayed
 from .durable import DurableProgram
 from .frames import Failed
 from .outcome import Outcome, is_survivable
 from .process import Process
-from .program import Host, Program
+from .program import Host, NeverStarted, Program, deployment_in
 from .recording import DIVERGED, Entry, Recording
-from .session_record import SessionStep, summary_of
+from .session_record import LARGE_BYTES
+from .session_steps import SessionStep, has_same_output, kind_of
 from .slots import Slot
+
+
+@attrs.define
+class Replays:
+    """What has come of replays, until a result reports it."""
+
+    cpu_ms: float = 0
+    changed: set[int] = attrs.Factory(set)  # The places of the programs whose output was not the recorded one.
 
 
 class SessionChild:
@@ -20,43 +35,78 @@ class SessionChild:
 
     def __init__(self, host: Host, process: Process) -> None:
         self.is_alive = True
+        self.steps_applied = 0
         self._host = host
         self._process = process
-        self._steps_applied = 0
         self._programs_applied = 0
 
-    async def catch_up(self, steps: Sequence[SessionStep], slot: Slot, context: ToolRunContext) -> Failed | None:
-        """Apply the steps that it has not, or say why one could not be replayed."""
-        for step in steps[self._steps_applied :]:
-            if "code" not in step:
-                self._process.queue(Step(values=step["values"]) if "values" in step else Step(seed=step["seed"]))
-                self._steps_applied += 1
+    def deployment(self, access: str) -> Deployment:
+        return deployment_in(self._process, access)
+
+    async def catch_up(
+        self, steps: Sequence[SessionStep], slot: Slot, access: str, replays: Replays, *, may_retry: bool
+    ) -> None:
+        """Apply the steps that it has not. Raises `CannotReplay`, or `ValueError` if a step is damaged."""
+        for step in steps[self.steps_applied :]:
+            if not step.is_program:  # Its head is a step of the wire too.
+                self._process.connection.unsent += b"%b[%b]" % (LENGTH.pack(len(step.head) + 2), step.head)
+                self.steps_applied += 1
                 continue
-            recording = Recording(step["entries"], _no_entry, is_complete=True)
-            ending = (await self.run(step["code"], recording, None, slot, context)).ending
-            if isinstance(ending, Failed) and not self.is_alive:
-                return ending
-            if summary_of(ending) != step["ending"]:
-                return DIVERGED
-        return None
+            read = functools.partial(_read, step)
+            head, recording = await off_loop(self._host.sandbox.backend, read) if step.size > LARGE_BYTES else read()
+            was_given = (step.deployment or {}).get(FILE_ACCESS, access)
+            outcome = await self._finish(self._program(head["code"], recording, None, slot, was_given))
+            replays.cpu_ms += (outcome.figures or {}).get("cpuMs") or 0
+            if not self.is_alive or (kind_of(outcome) == "exception") != (head["ending"] == "exception"):
+                self.kill()
+                failure = outcome.ending if isinstance(outcome.ending, Failed) else DIVERGED
+                if failure.kind == "worker-exit" and may_retry:
+                    raise NeverStarted
+                why = why_not_replayed(failure, step.deployment, self.deployment(was_given))
+                raise CannotReplay(f"the session cannot be rebuilt here: <program {self._programs_applied}> {why}")
+            if not has_same_output(head, outcome):
+                replays.changed.add(self._programs_applied)
 
     async def run(
-        self, source: str, recording: Recording, durable: DurableProgram | None, slot: Slot, context: ToolRunContext
+        self,
+        source: str,
+        recording: Recording,
+        durable: DurableProgram | None,
+        slot: Slot,
+        access: str,
+        context: ToolRunContext,
     ) -> Outcome:
         """Afterwards the program must become the record's next step, or this child be killed."""
-        self._steps_applied += 1
-        self._programs_applied += 1
-        program = Program(self._host, slot, self._process, source, recording, durable, self._programs_applied)
-        self.is_alive = False  # Unless it ends well, the program sees to the process.
-        outcome = await program.run(context)
-        self.is_alive = is_survivable(outcome.ending)
-        return outcome
+        return await self._finish(self._program(source, recording, durable, slot, access), context)
+
+    async def get(self, name: str, slot: Slot, *, may_run_code: bool) -> Outcome:
+        """With ``may_run_code``, this child must be killed afterwards."""
+        step = Step(get=name, may_run_code=may_run_code)
+        return await self._finish(Program(self._host, slot, self._process, step, "none"))
 
     def kill(self) -> None:
         if self.is_alive:
             self.is_alive = False
             self._process.kill()
 
+    def _program(
+        self, source: str, recording: Recording, durable: DurableProgram | None, slot: Slot, access: str
+    ) -> Program:
+        self.steps_applied += 1
+        self._programs_applied += 1
+        step = Step(source=source, place=self._programs_applied)
+        return Program(self._host, slot, self._process, step, access, recording, durable)
 
-def _no_entry(entry: Entry, size: int) -> None:
+    async def _finish(self, program: Program, context: ToolRunContext | None = None) -> Outcome:
+        self.is_alive = False  # Unless it ends well, the program sees to the process.
+        outcome = await (program.run_without_calls() if context is None else program.run(context))
+        self.is_alive = is_survivable(outcome.ending)
+        return outcome
+
+
+def _read(step: SessionStep) -> tuple[dict[str, Any], Recording]:
+    return decoded(step.head), Recording(step.entries(), _no_entry, is_complete=True)
+
+
+def _no_entry(entry: Entry) -> None:
     raise AssertionError("the replay of a whole program adds nothing to its record")

@@ -1,32 +1,26 @@
-"""All that has changed a session's variables, in order, and its copy in a store.
+"""A session's steps, and their copy in a store.
 
-A step is one of
-
-    {"code": source, "entries": [...], "ending": digest}    a program, with the record of `recording`
-    {"values": {...}}                                       variables that the host has set
-    {"seed": text}                                          new randomness, at a fork
-
-In a store each step is one entry of JSON, after a first one that has the format's version. Between them,
-``{"suspended": run id}`` says that a program of that run is suspended, until the next entry. That
-may be ``{"suspended": null}``.
+In a store the first entry has the format's version, and each chunk and head of `session_steps` is an entry. Between
+steps, ``{"suspended": run id}`` says that a program of that run is suspended, until the next entry. That may be
+``{"suspended": null}``. A record that version 0.1.0 began keeps its first entry, and goes on in today's format.
 """
 
+import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from dsh_sandbox.wire import decoded, encoded
 
 from ..backends.interface import Backend
+from ..backends.threads import off_loop
 from ..durable.runs import store_scope
-from ..stores.interface import RunBusyError, RunHold, RunStore, StoreError
-from .frames import Done, Failed
-from .recording import Entry, digest_of, is_entry
-
-SessionStep: TypeAlias = dict[str, Any]
+from ..stores.interface import RunBusyError, RunFencedError, RunHold, RunStore, StoreError
+from .deployment import Deployment
+from .session_steps import SessionStep, first_version_base, read_steps
 
 MAX_RECORD_BYTES = 256 * 2**20
-STEP_BYTES = 200  # About what a step takes, apart from its source, entries or values.
-_VERSION = 1
+LARGE_BYTES = 2**16  # Work on more than this is done off the loop.
+_VERSION = 2
 _FORMAT = "dsh-sched session"
 
 
@@ -46,36 +40,62 @@ class SessionRecord:
         self._backend = backend
         self._place = place
         self._hold: RunHold | None = None
-        self.steps: list[SessionStep] = []
-        self.size = 0
         self.suspended_run: str | None = None
+        self._unstored: SessionStep | None = None  # A program that ran, and that the store then failed to take.
+        self._start_again()
 
     @property
     def is_open(self) -> bool:
         return self._place is None or self._hold is not None
 
     @property
-    def version(self) -> str:
-        """Tells this state of the session from any other that a suspended program is likely to meet."""
-        latest = {**self.steps[-1], "entries": None} if self.steps else None
-        return f"{len(self.steps)} {digest_of(latest)}"
+    def room(self) -> int:
+        return MAX_RECORD_BYTES - self._size
+
+    async def digest(self) -> str:
+        """Names this state of the session. It covers the whole record."""
+        if self._size - self._bytes_hashed > LARGE_BYTES:
+            return await off_loop(self._backend, self._digest)
+        return self._digest()
+
+    async def is_at(self, base: str) -> bool:
+        """Whether the session is in the state that a suspended program began on."""
+        return base == await self.digest() or base == await off_loop(
+            self._backend, lambda: first_version_base(self.steps)
+        )
 
     async def open(self) -> None:
-        """Become the holder, and read the steps. Raises `RunBusyError` or `StoreError`."""
+        """Become the holder, and read the steps. Raises `RunBusyError` or `StoreError`.
+
+        ``steps`` stays the same list if the store's copy has only grown, so that what has applied it is still right.
+        """
         await self._do(self._read)
 
-    async def append(self, steps: Sequence[SessionStep], size: int) -> None:
-        def append() -> None:
-            self._write(steps)
-            self.steps += steps
-            self.size += size
-            self.suspended_run = None
+    async def prove_hold(self) -> None:
+        """Raises `RunBusyError` or `StoreError` unless no other holder can have changed the session."""
+        if self._place is not None:
+            await self._do(lambda: self._write([]))
 
-        await self._do(append)
+    async def append(self, steps: Sequence[SessionStep]) -> None:
+        await self._do(lambda: self._append(steps))
+
+    async def append_program(self, step: SessionStep) -> None:
+        """Its tool calls stand even if the store fails, so the step is then kept for `store_unstored`."""
+        self._unstored = step
+        await self.store_unstored()
+
+    async def store_unstored(self) -> None:
+        def store() -> None:
+            assert self._unstored is not None
+            self._append([self._unstored])
+            self._unstored = None
+
+        if self._unstored is not None:
+            await self._do(store)
 
     async def mark(self, run_id: str | None) -> None:
         def mark() -> None:
-            self._write([{"suspended": run_id}])
+            self._write([encoded({"suspended": run_id})])
             self.suspended_run = run_id
 
         if run_id != self.suspended_run:
@@ -88,17 +108,46 @@ class SessionRecord:
     async def close(self) -> None:
         if self._hold is not None:
             await self._do(self._release)
-        self.steps = []
+        self._start_again()
+
+    def damage(self) -> StoreError:
+        name = "" if self._place is None else f" {self._place.session_id!r}"
+        return StoreError(f"the record of the session{name} is damaged; session.reset() discards it")
+
+    def _start_again(self) -> None:
+        self.steps: list[SessionStep] = []
+        self.deployment: Deployment | None = None  # Of the last program.
+        self._size = 0
+        self._hash = hashlib.sha256()
+        self._steps_hashed = self._bytes_hashed = 0
+        self._unstored = None
+
+    def _add(self, steps: Sequence[SessionStep]) -> None:
+        self.steps += steps
+        for step in steps:
+            self._size += step.size
+            self.deployment = step.deployment or self.deployment
+
+    def _digest(self) -> str:
+        for step in self.steps[self._steps_hashed :]:
+            for part in (*step.chunks, step.head):
+                self._hash.update(part)
+                self._hash.update(b"\n")
+        self._steps_hashed, self._bytes_hashed = len(self.steps), self._size
+        return self._hash.hexdigest()
 
     async def _do(self, change: Callable[[], None]) -> None:
         if self._place is None:
             return change()
+        session_id = self._place.session_id
 
         def change_or_let_go() -> None:
             try:
                 change()
-            except BaseException:
+            except BaseException as error:
                 self._release()
+                if isinstance(error, RunFencedError):
+                    raise RunFencedError(f"another agent has taken the session {session_id!r} meanwhile") from None
                 raise
 
         await self._backend.run_thread(change_or_let_go, "dsh-sched session", shield=True)
@@ -114,81 +163,51 @@ class SessionRecord:
         return self._hold
 
     def _read(self) -> None:
-        assert self._place is not None
         entries = self._take_hold().entries
-        items = _items_of(entries, self._place.session_id)
-        self.steps = [item for item in items if "suspended" not in item]
-        self.size = sum(map(len, entries))
-        self.suspended_run = items[-1].get("suspended") if items else None
+        try:
+            if entries:
+                self._check_header(decoded(entries[0]))
+            steps, self.suspended_run = read_steps(entries[1:])
+        except (ValueError, RecursionError):
+            raise self.damage() from None
+        if steps[: len(self.steps)] != self.steps:
+            self._start_again()
+        if len(steps) > len(self.steps):
+            self._unstored = None  # It was stored after all, or another holder has gone on without it.
+            self._add(steps[len(self.steps) :])
 
-    def _write(self, items: Sequence[dict[str, Any]]) -> None:
+    def _check_header(self, header: object) -> None:
+        assert self._place is not None
+        match header:
+            case {"version": int(version)} if version > _VERSION:
+                name = self._place.session_id
+                raise StoreError(f"the session {name!r} has format version {version}; it needs a newer dsh-sched")
+            case {"format": str(name), "version": int()} if name == _FORMAT:
+                return
+        raise self.damage()
+
+    def _append(self, steps: Sequence[SessionStep]) -> None:
+        if self._place is not None:
+            self._write([part for step in steps for part in (*step.chunks, step.head)])
+        self._add(steps)
+        self.suspended_run = None
+
+    def _write(self, entries: list[bytes]) -> None:
         if self._place is not None:
             assert self._hold is not None
-            header = [] if self._hold.entries else [{"format": _FORMAT, "version": _VERSION}]
-            self._hold.append([encoded(item) for item in (*header, *items)])
+            is_first = entries and not self._hold.entries
+            self._hold.append([encoded({"format": _FORMAT, "version": _VERSION}), *entries] if is_first else entries)
 
     def _delete(self) -> None:
-        self.steps, self.size, self.suspended_run = [], 0, None
         if self._place is not None:
             self._take_hold().delete()
             self._hold = None
+        self._start_again()
+        self.suspended_run = None
+        if self._place is not None:
             self._read()
 
     def _release(self) -> None:
         hold, self._hold = self._hold, None
         if hold is not None:
             hold.release()
-
-
-class Draft:
-    """The step of a program that is under way. It keeps no entries once they would not fit the record."""
-
-    def __init__(self, record: SessionRecord, source: str, past: Sequence[Entry]) -> None:
-        self._source = source
-        self._room = MAX_RECORD_BYTES - record.size
-        self._entries = list(past)
-        self.size = len(source) + STEP_BYTES + (len(encoded(past)) if past else 0)
-
-    @property
-    def is_too_large(self) -> bool:
-        return self.size > self._room
-
-    def append(self, entry: Entry, size: int) -> None:
-        self.size += size
-        if self.is_too_large:
-            self._entries.clear()
-        else:
-            self._entries.append(entry)
-
-    def step(self, ending: Done | Failed) -> SessionStep:
-        return {"code": self._source, "entries": self._entries, "ending": summary_of(ending)}
-
-
-def summary_of(ending: Done | Failed) -> str:
-    """What a replay must end with. Not what it prints, which may hold an address."""
-    return digest_of(ending.result) if isinstance(ending, Done) else ending.kind
-
-
-def _items_of(entries: list[bytes], session_id: str) -> list[dict[str, Any]]:
-    if not entries:
-        return []
-    try:
-        match decoded(entries[0]):
-            case {"version": int(version)} if version > _VERSION:
-                raise StoreError(f"the session {session_id!r} has format version {version}; it needs a newer dsh-sched")
-            case header if header == {"format": _FORMAT, "version": _VERSION}:
-                items = [decoded(entry) for entry in entries[1:]]
-                if all(map(_is_item, items)):
-                    return items
-    except (ValueError, RecursionError):
-        pass
-    raise StoreError(f"the record of the session {session_id!r} is damaged; session.reset() discards it")
-
-
-def _is_item(item: object) -> bool:
-    match item:
-        case {"code": str(), "entries": list(entries), "ending": str()}:
-            return all(map(is_entry, entries))
-        case {"values": dict()} | {"seed": str()} | {"suspended": None | str()}:
-            return True
-    return False

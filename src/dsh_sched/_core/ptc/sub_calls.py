@@ -184,7 +184,7 @@ class SubCalls(Owner):
         kept = kept_texts.get(id(outcome)) if type(outcome) not in NEVER_LARGE else None
         frame = host_frame(number, succeeded, outcome, json_text=None if kept is None else kept.utf8)
         if self._recording is not None:
-            self._recording.replied(number, succeeded, outcome, len(frame))
+            self._recording.replied(number, succeeded, outcome)
         self._replies.send(frame, more_coming=bool(self._turns))
 
 

@@ -10,11 +10,12 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from dsh_sandbox.wire import FORK, FORK_SPARE, HELLO, INDEX, REAP, REPLY, REQUEST, host_frame
+from dsh_sandbox.wire import FORK, FORK_SPARE, HELLO, INDEX, REAP, REPLY, REQUEST, VERSIONS, host_frame
 
 from ..backends.interface import Backend
 from .config import SandboxConfig, settings_of
 from .connection import NO_SIGPIPE
+from .deployment import Deployment, deployment_of
 from .installed import InstalledFiles
 from .preload import folders_of
 
@@ -79,6 +80,8 @@ class Template:
         self.error: str | None = None
         self.alive = True
         self.installed = InstalledFiles(b"{}")
+        self.deployment: Deployment = {}
+        self._config = config
         self._children: dict[int, Child] = {}
         self._forks = 0
         self._unsent: collections.deque[tuple[bytes, socket.socket | None]] = collections.deque()
@@ -152,12 +155,14 @@ class Template:
     def _take_replies(self, buffer: bytes, on_started: Callable[[], None]) -> bytes:
         while len(buffer) >= REPLY.size:
             operation, number, answer = REPLY.unpack_from(buffer)
-            end = REPLY.size + (answer if operation in (HELLO, INDEX) else 0)
+            end = REPLY.size + (answer if operation in (HELLO, INDEX, VERSIONS) else 0)
             if len(buffer) < end:
                 break
             attached, buffer = buffer[REPLY.size : end], buffer[end:]
             if operation == INDEX:
                 self.installed = InstalledFiles(attached)
+            elif operation == VERSIONS:
+                self.deployment = deployment_of(self._config, json.loads(attached))
             elif operation == HELLO and attached:
                 self.error = attached.decode(errors="replace")
             elif operation == HELLO:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from dsh_sandbox.wire import utf8
+from dsh_sandbox.wire import Step, utf8
 
 from ..durable.programs import ProgramRecord
 from ..pipeline.call import call_of
@@ -20,12 +20,14 @@ from ..values.json import to_text
 from ..values.results import ToolExecutionResult
 from .catalogue import Catalogue
 from .config import SandboxConfig
+from .deployment import CannotReplay
 from .durable import SUSPENDED, DurableProgram
+from .environment import file_access
 from .frames import Failed
 from .outcome import Outcome
 from .pool import SandboxUnavailable
 from .process import Process
-from .program import ATTEMPTS, Host, NeverStarted, Program
+from .program import ATTEMPTS, Host, NeverStarted, Program, deployment_in
 from .session import ROLLED_BACK, Sessions, SessionState
 from .sub_calls import Attachments
 
@@ -45,6 +47,7 @@ _DIVERGED = (
     "the program was interrupted, and could not be resumed: run again on its record, it went another way. It has been "
     "stopped, and no call was repeated. Write a new program for what is left to do."
 )
+_START_ANEW = " The session is kept as it is. To give it up and start with no variables, pass fresh: true."
 _FRESH = {"type": "boolean", "description": "True to forget all that earlier programs left, before this one runs."}
 _VALUE: dict[str, Any] = {
     "type": "object",
@@ -143,7 +146,7 @@ async def _execute(host: Host, session: SessionState | None, arguments: Argument
             outcome = await _run_alone(host, source, context, durable)
         else:
             outcome = await session.run(source, context, durable, fresh=arguments.get("fresh", False))
-    except (SandboxUnavailable, RunBusyError, StoreError) as error:
+    except (SandboxUnavailable, CannotReplay, RunBusyError, StoreError) as error:
         if record is not None and record.past:  # It is half done, and a failure would end it for good.
             raise record.suspension(_why_not_resumed(error)) from None
         raise _refusal(config, error) from None
@@ -163,26 +166,29 @@ async def _run_alone(host: Host, source: str, context: ToolRunContext, durable: 
     if durable is not None and durable.outcome is not None:
         return durable.outcome
     if durable is not None and durable.base is not None:
-        return Outcome(Failed("diverged", "It began in a session, and this agent has none."))
+        raise CannotReplay("it began in a session, and this agent has none")
+    access: str = file_access(call_of(context.token).origin.site.layer.visible())
+    access = access if durable is None else durable.access_or(access)
     async with host.sandbox.slot() as slot:
         for _ in range(ATTEMPTS):
             process = await Process.start(host.sandbox, is_metered=durable is not None and bool(durable.entries))
-            recording = None if durable is None else durable.recording()
-            program = Program(host, slot, process, source, recording, durable)
+            recording = None if durable is None else durable.recording(deployment_in(process, access))
+            program = Program(host, slot, process, Step(source=source), access, recording, durable)
             with contextlib.suppress(NeverStarted):
                 return await program.run(context)
     raise SandboxUnavailable("each process made for the program ended before it could read it")
 
 
 def _why_not_resumed(error: Exception) -> Exception:
-    return RuntimeError(f"a program could not be resumed: {error}") if isinstance(error, SandboxUnavailable) else error
+    is_of_worker = isinstance(error, (SandboxUnavailable, CannotReplay))
+    return RuntimeError(f"a program could not be resumed: {error}") if is_of_worker else error
 
 
 def _refusal(config: SandboxConfig, error: Exception) -> ToolError:
     if isinstance(error, SandboxUnavailable):
         return _failure(config, Outcome(Failed("sandbox-unavailable", f"{error}.")), None)
     kind = SessionBusyError if isinstance(error, RunBusyError) else SessionUnavailableError
-    return kind(f"none of the program ran: {error}")
+    return kind(f"none of the program ran: {error}{_START_ANEW if isinstance(error, CannotReplay) else ''}")
 
 
 def _render(arguments: Arguments, value: Any) -> str:
@@ -208,6 +214,7 @@ def _failure(config: SandboxConfig, outcome: Outcome, durable: DurableProgram | 
         "memory": f"It used up its memory budget of {config.memory_mb} MB.",
         "invalid-output": "Its result is not JSON.",
         "output-limit": f"Its result is past the limit of {config.max_output_bytes:,} bytes; return a summary.",
+        "session-limit": "It ran to its end, but the session cannot keep it.",
         "worker-exit": "Its process ended without a result.",
         "protocol": "Its process broke the sandbox's protocol:",
         "diverged": "Its process claimed that a replay had gone another way.",

@@ -53,7 +53,7 @@ class Services:
         if self._session_run_code is None:
             self._session_run_code = session_run_code_tool(self.sessions)
         layer.transports = {**layer.transports, RUN_CODE: self._session_run_code}
-        state = self.sessions.by_layer[layer] = SessionState(self.sessions, path, session_id)
+        state = self.sessions.by_layer[layer] = SessionState(self.sessions, layer, path, session_id)
         return state
 
     def hold_journal(self, log: LogTarget) -> Journal:

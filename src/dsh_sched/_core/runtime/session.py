@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from keyword import iskeyword
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ..ptc.session import SessionState
-from ..values.json import NotJsonError, freeze
 
 _Agent = TypeVar("_Agent")
 
@@ -24,15 +23,20 @@ class Session(Generic[_Agent]):
 
     async def set(self, /, **values: object) -> None:
         """Give the next programs these variables, as a copy. The values are JSON, and the model is not told."""
-        frozen = {}
-        for name, value in values.items():
+        for name in values:
             if not name.isidentifier() or iskeyword(name) or name.startswith("__"):
                 raise ValueError(f"{name!r} cannot be the name of a program's variable")
-            try:
-                frozen[name] = freeze(value)
-            except NotJsonError as error:
-                raise TypeError(f"a session takes JSON values, and {error.describe(name)}") from None
-        await self._state.set(frozen)
+        await self._state.set(values)
+
+    async def get(self, name: str) -> Any:
+        """A copy of a variable, converted to JSON as a program's result is. The session stays as it was.
+
+        Raises `KeyError` if there is no such variable, `TypeError` if it has no JSON form, `ValueError` if that is
+        larger than ``max_frame_bytes``, and `RuntimeError` if the session cannot be rebuilt here.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"a variable's name is a string, not {name!r}")
+        return await self._state.get(name)
 
     async def reset(self) -> None:
         """Forget every variable, in the store too."""
@@ -42,6 +46,7 @@ class Session(Generic[_Agent]):
         """A sibling agent with a copy of this session, and of the agent's own tools, restrictions and policy.
 
         No tool runs again. From here on the two share no variable, and draw different random numbers.
+        A tool that is registered on the fork replaces the copied tool of that name.
         """
         sibling, state, close = self._make_sibling(name)
         try:

@@ -71,6 +71,8 @@ class Layer:
         self._parent = parent
         self._mode = mode
         self._tools: dict[str, ToolDefinition] = {}
+        self._copied: Mapping[str, ToolDefinition] = {}  # What a fork began with.
+        self._replaceable: frozenset[str] = frozenset()  # The names of those that it still has.
         self._restrictions: tuple[ToolRestriction, ...] = ()
         self._changes = 0
         self._visible: tuple[int, Mapping[str, ToolDefinition]] = (-1, {})
@@ -133,12 +135,20 @@ class Layer:
             raise ValueError(f"the tool name {name!r} is reserved")
 
         def add() -> None:
-            if name in self._tools:
+            if name in self._tools and name not in self._replaceable:
                 raise ValueError(f"tool {name!r} is already registered in this scope")
             self.registry.has_secrets |= has_secrets(definition)
             self._tools[name] = definition
+            self._replaceable -= {name}
 
-        return self._undoable(add, lambda: self._tools.pop(name))
+        def remove() -> None:
+            if name in self._copied:
+                self._tools[name] = self._copied[name]
+                self._replaceable |= {name}
+            else:
+                del self._tools[name]
+
+        return self._undoable(add, remove)
 
     def restrict(self, restriction: ToolRestriction) -> Disposer:
         if restriction.allow is None and not restriction.deny:
@@ -168,9 +178,10 @@ class Layer:
         return self._undoable(declare, lambda: setattr(self, "_mode", None))
 
     def copy_to(self, sibling: "Layer") -> None:
-        """Give a new layer this one's own tools, restrictions and mode."""
+        """Give a new layer this one's own tools, restrictions and mode. It can replace those tools."""
         with self.registry.lock:
             sibling._tools, sibling._restrictions, sibling._mode = dict(self._tools), self._restrictions, self._mode
+            sibling._copied, sibling._replaceable = dict(self._tools), frozenset(self._tools)
             sibling._changes += 1
 
     def _lineage(self) -> Iterator["Layer"]:
