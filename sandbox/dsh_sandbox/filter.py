@@ -19,6 +19,7 @@ AUDIT_ARCH = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 
 # Each call's number on x86_64, and on aarch64 if it exists there.
 _NUMBERS: dict[str, tuple[int, int | None]] = {
+    "access": (21, None),
     "brk": (12, 214),
     "clock_getres": (229, 114),
     "clock_gettime": (228, 113),
@@ -26,6 +27,8 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "clone": (56, 220),
     "clone3": (435, 435),
     "close": (3, 57),
+    "creat": (85, None),
+    "dup": (32, 23),
     "epoll_create1": (291, 20),
     "epoll_ctl": (233, 21),
     "epoll_pwait": (281, 22),
@@ -33,28 +36,65 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "eventfd2": (290, 19),
     "exit": (60, 93),
     "exit_group": (231, 94),
+    "faccessat": (269, 48),
+    "faccessat2": (439, 439),
+    "fadvise64": (221, 223),
+    "fallocate": (285, 47),
     "fcntl": (72, 25),
+    "fdatasync": (75, 83),
+    "flock": (73, 32),
+    "fstat": (5, 80),
+    "fsync": (74, 82),
+    "ftruncate": (77, 46),
     "futex": (202, 98),
+    "getcwd": (79, 17),
+    "getdents64": (217, 61),
     "getpid": (39, 172),
     "getrandom": (318, 278),
     "gettid": (186, 178),
     "gettimeofday": (96, 169),
+    "ioctl": (16, 29),
+    "lseek": (8, 62),
+    "lstat": (6, None),
     "madvise": (28, 233),
+    "mkdir": (83, None),
+    "mkdirat": (258, 34),
     "mmap": (9, 222),
     "mprotect": (10, 226),
     "mremap": (25, 216),
+    "msync": (26, 227),
     "munmap": (11, 215),
+    "newfstatat": (262, 79),
+    "open": (2, None),
+    "openat": (257, 56),
+    "pread64": (17, 67),
     "pselect6": (270, 72),
+    "pwrite64": (18, 68),
     "read": (0, 63),
+    "readahead": (187, 213),
+    "readlink": (89, None),
+    "readlinkat": (267, 78),
+    "readv": (19, 65),
+    "rename": (82, None),
+    "renameat": (264, 38),
+    "renameat2": (316, 276),
     "restart_syscall": (219, 128),
+    "rmdir": (84, None),
     "rseq": (334, 293),
     "rt_sigaction": (13, 134),
     "rt_sigprocmask": (14, 135),
     "rt_sigreturn": (15, 139),
+    "sched_getaffinity": (204, 123),
     "sched_yield": (24, 124),
     "seccomp": (317, 277),
     "select": (23, None),
+    "stat": (4, None),
+    "statx": (332, 291),
+    "sysinfo": (99, 179),
+    "unlink": (87, None),
+    "unlinkat": (263, 35),
     "write": (1, 64),
+    "writev": (20, 66),
 }
 
 # A rule is a piece of BPF that ends in a verdict on every path. An instruction is an operation, how far to jump
@@ -66,9 +106,11 @@ _NUMBER_OFFSET, _ARCH_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16
 
 _ALLOW: Rule = ((_RETURN, 0, 0, 0x7FFF0000),)
 _ASK_THE_GATE: Rule = ((_RETURN, 0, 0, 0x7FC00000),)
+_TRAP: Rule = ((_RETURN, 0, 0, 0x00030000),)  # The call is not carried out, and the thread gets SIGSYS.
 _KILL: Rule = ((_RETURN, 0, 0, 0x80000000),)
 
-_MAP_SHARED = 1
+_FILE_LAYER_BITS = 0xFF000000  # The file layer numbers its descriptors from 2**24, far above the kernel's.
+_MAP_SHARED, _MAP_ANONYMOUS = 1, 0x20
 _FUTEX_COMMAND_MASK = 0x7F
 _FUTEX_WAITS, _FUTEX_WAKES = (0, 9), (1, 3, 4, 10)  # Plain and by bit set. Requeueing is a way to wake.
 _F_GETFD, _F_SETFD, _F_GETFL, _F_DUPFD_CLOEXEC = 1, 2, 3, 1030
@@ -101,7 +143,22 @@ def short_list() -> dict[str, Rule]:
 
 def long_list() -> dict[str, Rule]:
     """What the C, C++ and Rust code of packages needs besides."""
-    return short_list() | {
+    short = short_list()
+    # tokio copies its epoll descriptor. Other commands could aim signals at a process, or lock a file.
+    fcntl = _if_one_of(1, [_F_GETFD, _F_SETFD, _F_GETFL, _F_DUPFD_CLOEXEC], _ALLOW, _fail(errno.EPERM))
+    return short | {
+        # The kernel carries out none of these. The child's own handler answers them, from the file layer.
+        **_each("open openat creat stat lstat fstat newfstatat access faccessat readlink readlinkat getcwd", _TRAP),
+        **_each("mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2 getdents64 dup flock", _TRAP),
+        **_each("lseek pread64 pwrite64 readv writev ftruncate fsync fdatasync sched_getaffinity sysinfo", _TRAP),
+        **_each("read write close", _if_any_bit(0, _FILE_LAYER_BITS, _TRAP, _ALLOW)),
+        "fcntl": _if_any_bit(0, _FILE_LAYER_BITS, _TRAP, fcntl),
+        "mmap": _if_any_bit(3, _MAP_ANONYMOUS, short["mmap"], _TRAP),
+        # Nor these. Each gets the answer on which libraries do without it.
+        **_each("statx faccessat2", _fail(errno.ENOSYS)),
+        **_each("fadvise64 readahead msync", _fail(0)),
+        "fallocate": _fail(errno.EOPNOTSUPP),
+        "ioctl": _fail(errno.ENOTTY),
         # Threads wait for each other with no timeout. The template ends a child in which all of them do.
         "futex": _futex(_ALLOW),
         # A thread's stack has a guard page. This changes only the child's own mappings, and to nothing that mmap bars.
@@ -112,8 +169,6 @@ def long_list() -> dict[str, Rule]:
         **_each("gettid sched_yield", _ALLOW),
         # Rust's tokio wakes its threads with these. They lead nowhere, and RLIMIT_NOFILE bounds their number.
         **_each("eventfd2 epoll_create1 epoll_ctl epoll_wait epoll_pwait", _ALLOW),
-        # tokio also copies its epoll descriptor. Other commands could aim signals at a process, or lock a file.
-        "fcntl": _if_one_of(1, [_F_GETFD, _F_SETFD, _F_GETFL, _F_DUPFD_CLOEXEC], _ALLOW, _fail(errno.EPERM)),
         # These are not carried out, but report success, as libraries abort otherwise. So no library comes to block
         # or ignore the budgets' signals.
         **_each("rt_sigprocmask rt_sigaction rseq", _fail(0)),

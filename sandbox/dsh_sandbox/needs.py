@@ -1,8 +1,6 @@
-"""All that is particular to a package: what it needs to work with one thread and no real files."""
+"""All that is particular to a package: what it needs to work with one processor, no real files and no screen."""
 
-import contextlib
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +9,8 @@ from . import pictures
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
 )
+# The budget counts addresses, so what is freed must be unmapped. And no thread of the template's survives a fork.
+_LEAN_JEMALLOC = "retain:false,background_thread:false,narenas:1,dirty_decay_ms:0,muzzy_decay_ms:0"
 
 
 class Needs(NamedTuple):
@@ -33,67 +33,49 @@ def _show(picture: object, *args: object, **options: object) -> None:
     pictures.show_image(picture)
 
 
-def _opened(source: Any, mode: str) -> Any:
-    return open(source, mode) if isinstance(source, (str, os.PathLike)) else contextlib.nullcontext(source)
+def _opening(name: str, place: int, mode: str) -> Callable[[Any], None]:
+    """Have a function be given an open file, where it is given a path as the argument in that place."""
+
+    def change(module: Any) -> None:
+        real = getattr(module, name)
+
+        def with_open_file(*args: Any, **options: Any) -> Any:
+            if len(args) <= place or not isinstance(args[place], (str, os.PathLike)):
+                return real(*args, **options)
+            with open(args[place], mode) as file:
+                return real(*args[:place], file, *args[place + 1 :], **options)
+
+        setattr(module, name, with_open_file)
+
+    return change
 
 
-def _open_paths_for_lxml(etree: Any) -> None:
-    real_parse = etree.parse
-
-    def parse(source: Any, *args: Any, **options: Any) -> Any:
-        with _opened(source, "rb") as file:
-            return real_parse(file, *args, **options)
-
-    etree.parse = parse
-
-
-def _open_paths_for_parquet(parquet: Any) -> None:
-    real_write, real_read = parquet.write_table, parquet.read_table
-
-    def write_table(table: Any, where: Any, *args: Any, **options: Any) -> None:
-        with _opened(where, "wb") as file:
-            real_write(table, file, *args, **options)
-
-    def read_table(source: Any, *, columns: Any = None, use_pandas_metadata: bool = False, **options: Any) -> Any:
-        if options.get("filters") is not None:  # That takes the scanner, which has threads of its own.
-            return real_read(source, columns=columns, use_pandas_metadata=use_pandas_metadata, **options)
-        with _opened(source, "rb") as file:
-            reader = parquet.ParquetFile(sys.modules["pyarrow"].BufferReader(file.read()), pre_buffer=False)
-        return reader.read(columns, use_threads=False, use_pandas_metadata=use_pandas_metadata)
-
-    vars(parquet).update(write_table=write_table, read_table=read_table)
-
-
-def _make_frames_without_threads(compat: Any) -> None:
-    real_convert = compat.table_to_dataframe
-
-    def convert(options: dict[str, Any], *args: Any, **more: Any) -> Any:
-        return real_convert({**options, "use_threads": False}, *args, **more)
-
-    compat.table_to_dataframe = convert
-
+# With confinement="process" no filter traps what compiled code opens, and these are what pandas calls with a path.
+UNTRAPPED_CHANGES = [
+    ("lxml.etree", _opening("parse", 0, "rb")),
+    ("pyarrow.parquet", _opening("read_table", 0, "rb")),
+    ("pyarrow.parquet", _opening("write_table", 1, "wb")),
+]
 
 NEEDS = {
+    "duckdb": Needs({"DUCKDB_JE_MALLOC_CONF": _LEAN_JEMALLOC}),
     "joblib": Needs(
         {"JOBLIB_MULTIPROCESSING": "0"},
         changes={"joblib._parallel_backends": _set("ThreadingBackend.effective_n_jobs", lambda self, n_jobs: 1)},
     ),
-    "lxml": Needs(changes={"lxml.etree": _open_paths_for_lxml}),
     "matplotlib": Needs(
         {"MPLBACKEND": "agg", "MPL_IGNORE_SYSTEM_FONTS": "1"},
         ["matplotlib.pyplot", "matplotlib.backends.backend_agg"],
         {"matplotlib.pyplot": _set("show", pictures.show_figures), "matplotlib.figure": _set("Figure.show", _show)},
     ),
-    "openpyxl": Needs({"OPENPYXL_LXML": "False"}),  # lxml would open its temporary files from C.
+    "openpyxl": Needs(
+        {"OPENPYXL_LXML": "False"}
+    ),  # lxml would open its temporary files from C, which is not always trapped.
     "PIL": Needs(changes={"PIL.Image": _set("Image.show", _show)}),
+    "polars": Needs({"POLARS_MAX_THREADS": "1", "_RJEM_MALLOC_CONF": _LEAN_JEMALLOC}),
+    # Its other pools reserve more than a program's budget.
     "pyarrow": Needs(
-        {"ARROW_DEFAULT_MEMORY_POOL": "system"},  # The others reserve more than a program's budget.
-        changes={
-            "pyarrow.lib": _set("is_threading_enabled", lambda: False),
-            "pyarrow": _set("OSFile", lambda path, mode="r": open(path, f"{mode[0]}b")),  # noqa: SIM115
-            "pyarrow.pandas_compat": _make_frames_without_threads,
-            "pyarrow.parquet": _open_paths_for_parquet,
-        },
+        {"ARROW_DEFAULT_MEMORY_POOL": "system", "ARROW_IO_THREADS": "1", "JE_ARROW_MALLOC_CONF": _LEAN_JEMALLOC}
     ),
     # It looks in /proc/self/maps for thread pools to limit, and there are none.
     "threadpoolctl": Needs(changes={"threadpoolctl": _set("ThreadpoolController._load_libraries", lambda self: None)}),

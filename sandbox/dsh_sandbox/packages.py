@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from .imports import after_import
 from .index import Index
-from .needs import NEEDS, ONE_THREAD, VARIABLES
+from .needs import NEEDS, ONE_THREAD, UNTRAPPED_CHANGES, VARIABLES
 
 # The compiled parts of the modules that every program may import. Which exist depends on the build.
 _STANDARD_EXTENSIONS = """
@@ -99,6 +99,11 @@ def _import_those_present(names: Iterable[str]) -> None:
 def _has_bytecode(name: str) -> bool:
     spec = importlib.util.find_spec(name.partition(".")[0])
     return spec is None or spec.cached is None or os.path.exists(spec.cached)
+
+
+def do_without_traps() -> None:
+    for name, change in UNTRAPPED_CHANGES:
+        after_import(name, change)
 
 
 def describe_one_processor() -> None:

@@ -27,10 +27,7 @@ _HINTS = {
     r"ModuleNotFoundError: No module named|Missing optional dependency": (
         "A program cannot install packages: do this step without the missing one."
     ),
-    r"Operation not permitted": (
-        "A program cannot reach the network or processes itself: use tools. Nor can a package's C code open a file: "
-        "give it bytes, or a file from `open`."
-    ),
+    r"Operation not permitted": "A program cannot reach the network or processes itself: use tools.",
 }
 _NOTHING_KEPT = "Nothing is kept from one program to the next: each must define and import all that it uses."
 

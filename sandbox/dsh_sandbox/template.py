@@ -57,6 +57,10 @@ def _prepare(control: socket.socket, settings: Settings) -> tuple[child.Inherita
     sys.orig_argv.clear()
     warnings.filterwarnings("ignore", "coroutine 'tools", RuntimeWarning)
     kernel = Kernel(is_native=is_native and settings["confinement"] == "kernel")
+    if kernel.is_native:
+        from . import native  # Only for 64-bit Linux.
+
+        native.install(settings["memory_mb"])
     inheritance = child.Inheritance(settings, library, kernel, os.getpid(), limits.address_space())
     for _ in range(20):  # Lets the interpreter specialise the code that every child runs.
         child.rehearse(inheritance)
@@ -80,6 +84,8 @@ def _load(control: socket.socket, settings: Settings) -> tuple[Library, bool]:
     del os.environ["TZ"]
     if settings["confinement"] == "kernel":
         packages.describe_one_processor()
+    else:
+        packages.do_without_traps()
     files.prepare(index.folders)
     return Library([*settings["preload"], *index.packages]), packages.has_compiled_code(index)
 

@@ -25,7 +25,8 @@ from programs.bench import program, samples
 
 PACKAGES = [
     *("numpy", "pandas", "matplotlib", "scipy", "sympy", "scikit-learn", "openpyxl", "Pillow", "PyYAML"),
-    *("pydantic", "beautifulsoup4", "networkx"),
+    *("pydantic", "beautifulsoup4", "networkx", "duckdb", "polars", "pyarrow", "statsmodels", "seaborn", "plotly"),
+    *("h5py", "pypdf", "python-docx", "reportlab", "pytest"),
 ]
 _ENVIRONMENT = {
     "TZ": "UTC0",

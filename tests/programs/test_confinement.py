@@ -17,11 +17,11 @@ pytestmark = linux_only
 NOBODY = 65534
 # With posix and FileIO, as open and the file functions of os are the sandbox's own, and never reach the kernel.
 PROBES = {
-    "read a file": "assert io.FileIO(folder + '/secret').read() == b'secret'",
+    "read a file": "assert _io.FileIO(folder + '/secret').read() == b'secret'",
     "read a file through libc": "checked(libc.open((folder + '/secret').encode(), 0))",
     "stat a file": "posix.stat(folder + '/secret')",
     "list a folder": "posix.listdir(folder)",
-    "create a file": "io.FileIO(folder + '/new', 'x').close()",
+    "create a file": "_io.FileIO(folder + '/new', 'x').close()",
     "create a folder": "posix.mkdir(folder + '/sub')",
     "delete a file": "posix.remove(folder + '/doomed')",
     "connect by TCP": "socket.create_connection(('127.0.0.1', tcp_port)).close()",
@@ -30,18 +30,18 @@ PROBES = {
     "make a descriptor": "os.pipe()",
     "fork": "os.waitpid(os.fork() or os._exit(0), 0)",
     "spawn": "os.waitpid(os.posix_spawn('/bin/true', ['true'], {}), 0)",
-    "share memory": "import mmap; mmap.mmap(-1, 1, mmap.MAP_SHARED)",
+    "share memory": "checked(-(libc.mmap(None, 1, 3, 0x21, -1, None) == -1))",
     "make a file in memory": "os.memfd_create('file')",
     "aim signals at a process": "checked(libc.fcntl(0, 8, bystander))",  # F_SETOWN.
     "signal a process": "os.kill(bystander, signal.SIGCONT)",
-    "read another process's environment": "io.FileIO(f'/proc/{bystander}/environ').read()",
+    "read another process's environment": "_io.FileIO(f'/proc/{bystander}/environ').read()",
     "raise a limit": "resource.setrlimit(resource.RLIMIT_CPU, (resource.getrlimit(resource.RLIMIT_CPU)[1],) * 2)",
     "stop the CPU timer": "signal.setitimer(signal.ITIMER_VIRTUAL, 0)",
     "outlive the template": "checked(libc.prctl(1, 0, 0, 0, 0))",
     "exec": "os.execv('/bin/sh', ['sh', '-c', 'exit 42'])",
 }
 ATTEMPT = """\
-import ctypes, io, os, posix, resource, signal, socket
+import _io, ctypes, os, posix, resource, signal, socket
 folder, tcp_port, udp_port, bystander = {targets!r}
 libc = ctypes.CDLL(None, use_errno=True)
 def checked(result):

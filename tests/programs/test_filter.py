@@ -6,13 +6,15 @@ The lists of calls are written out here a second time, so that none is let throu
 import errno
 import re
 import struct
+import sys
 from pathlib import Path
 
 import pytest
 
+from dsh_sandbox.files.handles import FIRST_DESCRIPTOR
 from dsh_sandbox.filter import gate_filter, long_list, main_filter, numbers_on, short_list
 
-ALLOW, ASK, KILL, ERRNO = 0x7FFF0000, 0x7FC00000, 0x80000000, 0x00050000
+ALLOW, ASK, TRAP, KILL, ERRNO = 0x7FFF0000, 0x7FC00000, 0x00030000, 0x80000000, 0x00050000
 EPERM = ERRNO | errno.EPERM
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7, "i386": 0x40000003, "arm": 0x40000028}
 HEADERS = {"x86_64": "**/asm/unistd_64.h", "aarch64": "asm-generic/unistd.h"}
@@ -66,6 +68,7 @@ def numbers_in_header(machine):
 @machines
 def test_the_calls_are_numbered_as_in_the_kernels_headers(machine):
     numbers = numbers_in_header(machine)
+    numbers.setdefault("newfstatat", numbers.get("fstatat"))  # The generic header has it by both names, in two steps.
     assert numbers_on(machine) == {name: numbers[name] for name in numbers_on("x86_64") if name in numbers}
     assert long_list().keys() <= numbers_on("x86_64").keys()
 
@@ -113,6 +116,16 @@ def test_no_memory_can_be_shared(machine, rules):
     mmap = judge(machine, rules, "mmap")
     assert mmap(0, 1, 3, MAP_PRIVATE | MAP_ANONYMOUS) == ALLOW
     assert ALLOW not in {mmap(0, 1, 3, flags | MAP_SHARED) for flags in range(256)}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the handler is for Linux")
+@machines
+def test_the_handler_has_an_answer_for_every_call_that_is_trapped(machine):
+    from dsh_sandbox.native.calls import table
+
+    trapped = {name for name in numbers_on(machine) if judge(machine, long_list, name)(FIRST_DESCRIPTOR) == TRAP}
+    assert trapped == table(1).keys() & numbers_on(machine).keys()
+    assert TRAP not in {judge(machine, short_list, name)(FIRST_DESCRIPTOR) for name in numbers_on(machine)}
 
 
 @machines

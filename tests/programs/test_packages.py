@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
+import trio
 
 from dsh_sched import SandboxConfig
 from dsh_sched._core.ptc.config import WithoutLanguageLayer
@@ -42,18 +43,6 @@ async def test_libraries_that_would_use_threads_or_open_paths_from_c_work(bench)
         return [forest.predict([[8]]), KMeans(2).fit(x).inertia_, pd.read_html("/tmp/t.html")[0].n[0]]
     """
     assert await bench.value(code) == [[1], 1.0, 7]
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("pyarrow"), reason="pyarrow is not installed")
-@shared
-async def test_parquet_works(bench):
-    code = """
-        import pandas as pd
-        frame = pd.DataFrame({"n": range(9999), "s": "text"})
-        frame.to_parquet("/tmp/a.parquet")
-        return pd.read_parquet("/tmp/a.parquet").equals(frame)
-    """
-    assert await bench.value(code) is True
 
 
 def pictures_of(result):
@@ -103,13 +92,15 @@ async def test_a_picture_that_no_model_would_take_is_refused_in_the_program(benc
 
 CANARY = """\
 import builtins, ctypes, importlib.machinery, importlib.util, os, posix, sqlite3, sys
-import numpy, pandas, PIL.ImageFont, lxml.etree, scipy.io
+import _thread, queue, duckdb, h5py, numpy, pandas, PIL.ImageFont, polars, pyarrow.parquet, lxml.etree, scipy.io
 from dsh_sandbox.files.tree import TREE
 ask = TREE.installed.request
 member = numpy.__file__
 attempts = [
     open, os.stat, os.listdir, posix.stat, posix.listdir, lambda path: posix.open(path, 0),
     lambda path: posix.access(path, 0), ctypes.CDLL, pandas.read_csv, numpy.fromfile, lxml.etree.parse,
+    lambda path: duckdb.read_csv(path).fetchall(), lambda path: duckdb.sql(f"from glob('{{path}}/*')").fetchall(),
+    polars.read_csv, lambda path: polars.scan_csv(path).collect(), pyarrow.parquet.read_table, h5py.File,
     PIL.ImageFont.FreeTypeFont, lambda path: sqlite3.Connection(path, uri=True),
     lambda path: importlib.machinery.SourceFileLoader("x", path).get_data(path),
     lambda path: os.path.basename(path) in ask("list", os.path.dirname(path))[1],
@@ -125,7 +116,10 @@ def outcomes(path):
         except Exception as error:
             yield f"{{type(error).__name__}}: {{error}}".replace(path, "").replace(os.path.basename(path), "")
 assert ask("read", member, 0)[1][0] == open(member, "rb").read()
-return [[list(outcomes(path)), list(outcomes(path + "-absent"))] for path in {paths!r}]
+pairs = lambda: [[list(outcomes(path)), list(outcomes(path + "-absent"))] for path in {paths!r}]
+answers = queue.Queue()
+_thread.start_new_thread(lambda: answers.put(pairs()), ())
+return answers.get() + pairs()
 """
 
 
@@ -138,8 +132,8 @@ async def test_a_canary_outside_the_index_can_be_neither_read_nor_detected(bench
     paths = [
         tmp_path / "canary",
         tmp_path,
-        Path(pytest.__file__),
-        site / "pytest",
+        Path(trio.__file__),
+        site / "trio",
         Path(sysconfig.get_makefile_filename()),
     ]
     assert all(path.exists() for path in paths)

@@ -22,6 +22,10 @@ from . import copying, databases, system
 from .place import SCRATCH, WORKSPACE, is_within
 from .tree import TREE
 
+BEFORE_STORING: list[Callable[[], None]] = []  # Each brings what it holds of open files into them.
+# Why the file layer has refused compiled code, which learns only a number. A failed program's report has these.
+REFUSALS: dict[str, None] = {}
+
 
 def install() -> None:
     """First of all, in the template. Real files are still used until `activate`."""
@@ -65,6 +69,8 @@ def settle() -> None:
     """Before a tool call, which may read what the program has closed or committed."""
     if not (TREE.workspace.drafts or databases.DATABASES):
         return
+    for bring in BEFORE_STORING:
+        bring()
     may_be_failing = sys.exception() is not None  # As in a call from ``finally``.
     for draft in [draft for draft in TREE.workspace.drafts if not draft.is_open]:
         if draft.is_interrupted and may_be_failing:
@@ -84,12 +90,16 @@ def uncommitted_databases() -> list[str]:
 def finish(is_program: Callable[[str], bool], *, failed: bool) -> str:
     """A program has ended. Stores what it left open, unless it ``failed``, and says which writes were lost."""
     workspace = TREE.workspace
+    notes = list(REFUSALS)[-3:] if failed else []
+    REFUSALS.clear()
     if not (workspace.drafts or workspace.failed_stores or databases.DATABASES):
         workspace.reset()
-        return ""
+        return "\n".join(notes)
     import traceback  # Not at the top, as it would bring in modules that keep the real ``open``.
 
-    drafts, notes = list(workspace.drafts), []
+    for bring in BEFORE_STORING:
+        bring()
+    drafts = list(workspace.drafts)
     if failed:
         workspace.drafts.clear()
     for draft in drafts:

@@ -12,7 +12,7 @@ from .place import Content, failure
 from .tree import TREE
 from .workspace import Draft
 
-FIRST_DESCRIPTOR = 2**24  # Above any real one, so that C code which is handed ours gets EBADF.
+FIRST_DESCRIPTOR = 2**24  # Above any real one, so that the filter can tell them apart.
 _FLAGS = {
     "r": 0,
     "w": os.O_CREAT | os.O_TRUNC,
@@ -25,8 +25,9 @@ _unwrapped: dict[int, "RawFile"] = {}  # Those of ``os.open``, which no file obj
 
 
 class RawFile(io.RawIOBase):
-    name: Any
+    name: Any = None
     mode: str
+    has_descriptor = False  # Whether compiled code can use the number that `fileno` gives.
 
     def __init__(self, content: Content, flags: int, *, owns_content: bool = True) -> None:
         self.content = content
@@ -35,6 +36,7 @@ class RawFile(io.RawIOBase):
         self._position = self.size if flags & os.O_APPEND else 0
         self.number = next(_numbers)
         _by_number[self.number] = self
+        self.copies = 0  # How many descriptors `duplicate` has made of it that are still open.
 
     @property
     def size(self) -> int:
@@ -50,9 +52,8 @@ class RawFile(io.RawIOBase):
         return True
 
     def fileno(self) -> int:
-        """Libraries are told that there is none, so that they use Python's I/O. Programs need one for ``os.fsync``."""
-        caller = sys._getframe(1).f_globals.get("__name__")
-        if caller not in ("__main__", "tempfile"):
+        """A library that could not use it is told that there is none. Programs need one for ``os.fsync``."""
+        if not self.has_descriptor and sys._getframe(1).f_globals.get("__name__") not in ("__main__", "tempfile"):
             raise io.UnsupportedOperation("a program's files have no descriptor; use read() and write()")
         return self.number
 
@@ -101,7 +102,7 @@ class RawFile(io.RawIOBase):
         if not self.closed:
             super().close()
             _unwrapped.pop(self.number, None)
-            if self._owns_content:
+            if self._owns_content and not self.copies:
                 self.content.close()
 
     def _dealloc_warn(self, source: object) -> None:
@@ -122,6 +123,44 @@ class RawFile(io.RawIOBase):
             raise io.UnsupportedOperation(complaint)
 
 
+class _Copy(RawFile):
+    """What ``dup`` makes. It has the original's position, and the content is closed with the last of them."""
+
+    def __init__(self, original: RawFile) -> None:
+        self._original = original
+        position = original._position
+        super().__init__(original.content, original.flags, owns_content=False)
+        self._position = position
+        self.name = original.name
+        original.copies += 1
+
+    @property
+    def _position(self) -> int:
+        return self._original._position
+
+    @_position.setter
+    def _position(self, position: int) -> None:
+        self._original._position = position
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            original = self._original
+            original.copies -= 1
+            if original.closed and original._owns_content and not original.copies:
+                self.content.close()
+
+
+def duplicate(file: RawFile) -> int:
+    return hold(_Copy(file._original if isinstance(file, _Copy) else file))
+
+
+def hold(file: RawFile) -> int:
+    """Keep it open until its descriptor is closed."""
+    _unwrapped[file.number] = file
+    return file.number
+
+
 def raw_file(descriptor: Any) -> RawFile:
     number = descriptor.fileno() if hasattr(descriptor, "fileno") else descriptor
     file = _by_number.get(number)
@@ -132,10 +171,9 @@ def raw_file(descriptor: Any) -> RawFile:
 
 def open_descriptor(path: Any, flags: int, mode: int = 0o777) -> int:
     file = _open_raw(path, flags, mode)
-    _unwrapped[file.number] = file
     if isinstance(file.content, Draft):  # So that it is closed with its program, in a session too.
         file.content.outermost = weakref.ref(file)
-    return file.number
+    return hold(file)
 
 
 def open_file(

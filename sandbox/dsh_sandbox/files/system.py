@@ -18,6 +18,7 @@ from . import handles
 from .place import FILE_MODE, Info, failure
 from .tree import TREE
 
+_RealFileIO = io.FileIO
 _HOME = "/home/program"  # There is no such folder, so what is meant for a home is not lost in silence.
 
 
@@ -244,6 +245,22 @@ class _Switch:
         return repr(self._real)
 
 
+class _AnyRawFile(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        if cls is _FileIO:
+            return isinstance(instance, (_RealFileIO, handles.RawFile))
+        return super().__instancecheck__(instance)
+
+
+class _FileIO(_RealFileIO, metaclass=_AnyRawFile):  # type: ignore[metaclass]
+    """``io.FileIO``, which some packages use in place of ``open``."""
+
+    def __new__(cls, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> Any:
+        if cls is _FileIO and TREE.is_active:
+            return open(file, mode.replace("b", "") + "b", 0, closefd=closefd, opener=opener)
+        return super().__new__(cls)
+
+
 def replace_functions() -> None:
     """Before other imports, as many modules keep a reference to the function that they find."""
     for name, ours in _OS.items():
@@ -253,6 +270,7 @@ def replace_functions() -> None:
     switch = _Switch(io.open, handles.open_file)
     for module in (builtins, io, sys.modules["_io"]):
         vars(module)["open"] = switch
+    vars(io)["FileIO"] = _FileIO
 
 
 def redirect_imports() -> None:

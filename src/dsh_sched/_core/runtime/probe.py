@@ -14,7 +14,7 @@ from .opening import open_runtime
 from .scopes import Scope, sandbox_layers
 
 # Each is tried with the language layer off, on a file, a listener and a process that are the host's own. They
-# use posix, as the file functions of os are the sandbox's own and never reach the kernel.
+# use posix, as the file functions of os are the sandbox's own. Under the long list, its calls find nothing there.
 _ATTEMPTS = {
     "read a file": "ask_host('read', folder + '/secret', 0)[0] or posix.open(folder + '/secret', os.O_RDONLY)",
     "list a folder": "ask_host('list', folder)[0] or posix.listdir(folder)",
@@ -25,6 +25,7 @@ _ATTEMPTS = {
     "signal a process": "os.kill(host, 0)",
     "change its limits": "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))",
 }
+_DENIALS = "(PermissionError, FileNotFoundError, ValueError)"
 _SETUP = """\
 import os, posix, resource, socket
 from dsh_sandbox.files.tree import TREE
@@ -74,7 +75,7 @@ async def _try_escapes(config: SandboxConfig) -> list[SandboxCheck]:
         setup = _SETUP.format((folder, listener.getsockname()[1], os.getpid()))
         async with open_runtime(mode="ptc", sandbox=config) as runtime:
             for name, attempt in _ATTEMPTS.items():
-                code = f"{setup}\ntry:\n    {attempt}\nexcept (PermissionError, ValueError):\n    return 'denied'"
+                code = f"{setup}\ntry:\n    {attempt}\nexcept {_DENIALS}:\n    return 'denied'"
                 result = await _run(runtime, code)
                 checks.append(SandboxCheck(f"cannot {name}", result.text == "denied", result.text * result.is_error))
             # Some packages are given settings of the sandbox's own by way of variables.
