@@ -57,14 +57,13 @@ def show_approval(flags, log, store):
 
 
 def main():
-    log = Path(tempfile.mkdtemp(prefix="dsh-demo-")) / "calls.jsonl"
-    with tempfile.TemporaryDirectory() as folder:
-        root = Path(folder) / "asyncio"
-        shutil.copytree(Path(asyncio.__file__).parent, root, ignore=shutil.ignore_patterns("__pycache__"))
-        flags = ["--root", root, "--log", log]
-        show_batch(flags)
-        show_program(flags, log)
-        show_approval(flags, log, Path(folder) / "runs.db")
+    root = Path(tempfile.mkdtemp(prefix="dsh-demo-")) / "asyncio"
+    shutil.copytree(Path(asyncio.__file__).parent, root, ignore=shutil.ignore_patterns("__pycache__"))
+    log = root / "calls.jsonl"  # The file tools keep away from it, and from the store.
+    flags = ["--root", root, "--log", log]
+    show_batch(flags)
+    show_program(flags, log)
+    show_approval(flags, log, root / "runs.db")
     print(f"The log has every call and sub-call:\n$ dsh-sched log show {log}")
 
 

@@ -17,7 +17,8 @@ EDGES = ["cli", "integrations", "mcp", "providers", "testing", "workspace", "pol
 FRONTS = ["aio", "log", "store"]  # They export parts of the core.
 CORE = ["runtime", "ptc", "durable", "scheduler", "pipeline", "log", "tools", "schema", "stores", "values", "backends"]
 # The kit listens to the core's own events. Two policies do what no listener could, as `runtime/inherited.py` says.
-MAY_USE_THE_CORE = ("testing/", "policies/_errors.py", "policies/_limit.py")
+# The workspace must know the runtime's own files, and what an agent was shown.
+MAY_USE_THE_CORE = ("testing/", "policies/_errors.py", "policies/_limit.py", "workspace/_host.py")
 
 
 def module_name(path):

@@ -158,7 +158,7 @@ times = await asyncio.gather(*(
 ))
 return {{subject: time["target"]["datetime"][11:16] for (_, subject), time in zip(commits, times)}}
 """
-    async with served(tmp_path, servers, mode=era) as client:
+    async with served(tmp_path, servers, "--root", ".", mode=era) as client:
         run_code, search = (await client.list_tools()).tools
         assert max(len(run_code.description), len(search.description)) <= 2048
         assert {"git__git_log", "time__convert_time", "read_file"} <= set(search.description.split())
@@ -174,13 +174,18 @@ return {{subject: time["target"]["datetime"][11:16] for (_, subject), time in zi
 
 
 async def test_a_flag_gives_room_for_the_declarations_and_then_there_is_no_search(tmp_path):
-    async with served(tmp_path, {}, "--max-description-chars", "20000") as client:
+    async with served(tmp_path, {}, "--root", ".", "--max-description-chars", "20000") as client:
         (run_code,) = (await client.list_tools()).tools
     assert len(run_code.description) > 2048 and "async def read_file(" in run_code.description
 
 
+async def test_without_a_root_there_are_no_file_tools(tmp_path):
+    async with served(tmp_path, {}, "--mode", "native") as client:
+        assert [tool.name for tool in (await client.list_tools()).tools] == ["read_spill"]
+
+
 async def test_the_instructions_for_files_and_a_session_fit_in_the_description(tmp_path):
-    async with served(tmp_path, {}, "--files", "--write", "--session") as client:
+    async with served(tmp_path, {}, "--root", ".", "--files", "--write", "--session") as client:
         run_code, _ = (await client.list_tools()).tools
     assert "/workspace" in run_code.description and run_code.description.endswith("tools: Tools\n")
 

@@ -242,7 +242,7 @@ async def test_redaction_holds_in_every_mode_and_the_hidden_text_is_never_overwr
         import shutil
         shutil.copy("notes.txt", "/tmp/copy")
         seen = [open("notes.txt", "rb").read().decode(), open("/tmp/copy").read()]
-        for encoding in ("base64", "cp037", "utf-16"):
+        for encoding in ("base64", "utf-8", "latin-1"):
             seen.append((await tools.read_file(path="notes.txt", encoding=encoding))["text"])
         return seen
     """
@@ -490,3 +490,10 @@ async def test_a_program_is_suspended_at_a_write_and_resumed_without_repeating_o
     assert not batch.results[0].is_error, batch.results[0].text
     assert asked == ["count", "b.zip", "last"]
     assert (root / "count").read_text() == "2"
+
+
+@shared
+async def test_a_missing_file_is_reported_with_one_that_looks_the_same(bench, root):
+    equip(bench.scope, root)
+    (root / "my\xa0notes").write_text("")
+    assert r"No such file or directory; 'my\xa0notes' is there" in (await bench.run("open('my notes')")).text

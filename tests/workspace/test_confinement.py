@@ -74,3 +74,13 @@ async def test_the_root_may_be_a_link_and_outlasts_a_change_of_folder(root, make
     async with open_runtime() as runtime:
         runtime.register(read_file)
         assert (await runtime.execute(ToolCall("", "read_file", {"path": "f"}))).value["text"] == "text"
+
+
+async def test_the_root_may_be_called_as_programs_call_it(root, call, make):
+    make({"a/f": "text"})
+    assert (await call("read_file", path="/workspace/a/f")).value["path"] == "a/f"
+    assert (await call("glob", pattern="/workspace/a/*")).value["paths"] == ["a/f"]
+    assert (await call("grep", pattern="text", path="/workspace")).text == "a/f:1:text"
+    assert (await call("write_file", path="/workspace/b", content="")).value["path"] == "b"
+    for path in ("/workspace/../root-outside/private.txt", "/workspace-2/a/f", "../root-outside/private.txt"):
+        assert (await call("read_file", path=path)).error.info.code == "OUTSIDE_ROOT"

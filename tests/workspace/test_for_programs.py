@@ -31,9 +31,9 @@ def test_the_tools_gain_parameters_only_under_files(root):
     assert all(extended[name][: len(plain[name])] == plain[name] for name in plain)
 
 
-def test_only_the_readers_are_idempotent(root):
+def test_only_the_readers_are_read_only(root):
     tools = workspace_tools(root, write=True, shell=True)
-    assert [tool.name for tool in tools if tool.idempotent] == ["read_file", "glob", "grep"]
+    assert [tool.name for tool in tools if tool.read_only] == ["read_file", "glob", "grep"]
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16", "shift_jis"])
@@ -143,3 +143,13 @@ async def test_agents_whose_workspaces_overlap_lose_no_edit_and_never_overlap_on
             tasks.start_soon(edit, agent, path, number)
     assert len(set((root / "src/list").read_text().split())) == 81
     assert most == [1] * 80
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Привет", "utf-16-le"), ("\ufeff" + "Привет", "utf-16-le"), ("日本語", "iso2022_jp"), ("Ã©", "latin-1")],
+)
+async def test_a_codec_that_is_named_is_used_even_if_the_bytes_are_utf8_too(call, make, text, encoding):
+    make({"a": text.encode(encoding)})
+    value = (await call("read_file", path="a", encoding=encoding)).value
+    assert (value["text"], value["encoding"]) == (text.lstrip("\ufeff"), encoding)

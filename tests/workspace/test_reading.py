@@ -110,3 +110,22 @@ async def test_what_cannot_be_read_or_edited_gets_a_clear_answer(root, call, mak
     for result in (await call("read_file", path=path), await call("edit_file", path=path, old="x", new="y")):
         assert result.error.info.code == code
         assert words in result.text
+
+
+@pytest.mark.parametrize(
+    ("there", "typed", "said"),
+    [
+        ("Shot 9.41\u202fAM.txt", "Shot 9.41 AM.txt", "U+202F NARROW NO-BREAK SPACE"),
+        ("cafe\u0301/menu", "caf\xe9/menu", r"'cafe\u0301' is there"),
+        ("re\u200bport", "report", "U+200B"),
+        ("report ", "report", "has ' ' (U+0020 SPACE) where the name given has its end"),
+        ("Bo\u2019s list", "Bo's list", "U+2019"),
+        ("d\u0430ta.csv", "data.csv", "CYRILLIC"),
+    ],
+)
+async def test_a_name_that_differs_in_what_cannot_be_seen_is_pointed_out(call, make, there, typed, said):
+    make({there: "text"})
+    for name, arguments in {"read_file": {}, "edit_file": {"old": "t", "new": ""}, "grep": {"pattern": "t"}}.items():
+        result = await call(name, path=typed, **arguments)
+        assert (result.error.info.code, said in result.text) == ("NOT_FOUND", True), result.text
+    assert "is there" not in (await call("read_file", path=f"x{typed[1:]}")).text

@@ -5,7 +5,7 @@ import os
 import pytest
 import trio
 
-TREE = [".env", "README.md", "app/[id]/page.tsx", "src/a.py", "src/deep/b.py", "src/deep/c.h", "top.py"]
+TREE = [".flags", "README.md", "app/[id]/page.tsx", "src/a.py", "src/deep/b.py", "src/deep/c.h", "top.py"]
 
 
 @pytest.fixture

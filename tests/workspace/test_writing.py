@@ -1,6 +1,7 @@
 import errno
 import os
 import stat
+import struct
 
 import pytest
 
@@ -133,3 +134,34 @@ async def test_only_a_writable_regular_file_is_replaced(root, call, make, path, 
     before = {path: path.stat().st_ino for path in root.iterdir()}
     assert (await call("write_file", path=path, content="new")).error.info.code == code
     assert {path: path.stat().st_ino for path in root.iterdir()} == before
+
+
+def acl(*entries):
+    """Linux's form of an ACL: a version, and the tag, rights and id of each entry."""
+    return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+
+
+# The owner and user 1234 may read and write. The mask lets them, and shows as the group's bits; the group may not.
+SHARED_WITH_ONE = acl((0x01, 6, -1), (0x02, 6, 1234), (0x04, 0, -1), (0x10, 6, -1), (0x20, 0, -1))
+
+
+@pytest.mark.parametrize("holder", ["file", "folder"])
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("write_file", {"content": "new"}), ("edit_file", {"old": "old", "new": "new"})]
+)
+async def test_a_change_keeps_the_acl_and_attributes_and_gains_none(root, call, make, holder, name, arguments):
+    def rights():
+        return (root / "f").stat().st_mode, {each: os.getxattr(root / "f", each) for each in os.listxattr(root / "f")}
+
+    make({"f": "old"})
+    try:
+        os.setxattr(root / "f", "user.origin", b"here")
+        if holder == "file":
+            os.setxattr(root / "f", "system.posix_acl_access", SHARED_WITH_ONE)
+        else:
+            os.setxattr(root, "system.posix_acl_default", SHARED_WITH_ONE)
+    except (AttributeError, OSError):
+        pytest.skip("this file system has no ACLs")
+    before = rights()
+    await call(name, path="f", **arguments)
+    assert ((root / "f").read_text(), rights()) == ("new", before)

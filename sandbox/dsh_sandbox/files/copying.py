@@ -28,8 +28,9 @@ def adapt(shutil: Any) -> None:
 
     def move(src: Any, dst: Any, copy_function: object = None) -> Any:
         target = _inside(dst, src)
-        if target is not dst and posixpath.exists(target):
-            raise shutil.Error(f"Destination path {target!r} already exists")
+        with TREE.workspace.peeking():
+            if target is not dst and posixpath.exists(target):
+                raise shutil.Error(f"Destination path {target!r} already exists")
         TREE.rename(src, target)
         return target
 
@@ -40,6 +41,7 @@ def adapt(shutil: Any) -> None:
 
 def _inside(target: Any, source: Any) -> Any:
     """A target that is a folder stands for the source's name in it."""
-    if not posixpath.isdir(target):
-        return target
+    with TREE.workspace.peeking():
+        if not posixpath.isdir(target):
+            return target
     return posixpath.join(target, posixpath.basename(os.fsdecode(source).rstrip("/")))

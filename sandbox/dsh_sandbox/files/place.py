@@ -63,6 +63,9 @@ class Place:
     def entries(self, path: str) -> dict[str, Info]:
         raise NotImplementedError
 
+    def check_movable(self, folder: str) -> None:
+        """Raise if the latest `entries` of the folder had anything that must stay where it is."""
+
     def read(self, path: str) -> tuple[bytes, Info]:
         raise NotImplementedError
 
@@ -94,6 +97,11 @@ class Place:
 
     def remove_folder(self, path: str) -> None:
         raise self._refusal(path)
+
+    @contextlib.contextmanager
+    def peeking(self) -> Iterator[None]:
+        """What is read or asked in the block is not shown to the program, and does not count as seen by it."""
+        yield
 
     def find(self, path: str) -> Info | None:
         try:

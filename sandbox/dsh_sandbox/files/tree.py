@@ -50,11 +50,16 @@ class Tree:
 
     def copy(self, source: Any, target: Any, *, keep_mode: bool = False, keep_time: bool = False) -> None:
         place, path = self.locate(source)
-        data, info = place.read(path)
+        with place.peeking():
+            data, info = place.read(path)
         place, path = self.locate(target)
         place.write(path, data, mode=info.mode if keep_mode else None, modified=info.modified if keep_time else None)
 
     def rename(self, source: Any, target: Any) -> None:
+        with self.workspace.peeking():
+            self._rename(source, target)
+
+    def _rename(self, source: Any, target: Any) -> None:
         old_place, old = self.locate(source)
         new_place, new = self.locate(target)
         moved = old_place.info(old)
@@ -87,8 +92,11 @@ class Tree:
         if info.is_link:
             raise failure(errno.EPERM, path + suffix, "A program cannot move a symbolic link")
         found = [(suffix, info.is_folder)]
-        for name in place.entries(path + suffix) if info.is_folder else ():
-            found += self._contents(place, path, f"{suffix}/{name}")
+        if info.is_folder:
+            names = place.entries(path + suffix)
+            place.check_movable(path + suffix)
+            for name in names:
+                found += self._contents(place, path, f"{suffix}/{name}")
         return found
 
     def _move_file(self, old_place: Place, old: str, new_place: Place, new: str, *, is_new: bool) -> None:

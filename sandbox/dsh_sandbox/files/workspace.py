@@ -31,6 +31,7 @@ _ERRNOS = {
 # For these the tool's own message says more than the system's would. Any other failure is a refusal by policy.
 _EXPLAINED_ERRNOS = {
     "CHANGED": errno.ESTALE,
+    "IN_USE": errno.EBUSY,
     "TOO_LARGE": errno.EFBIG,
     "IO_ERROR": errno.EIO,
     "INVALID_ARGS": errno.EINVAL,
@@ -79,6 +80,8 @@ class Workspace(Place):
         self.drafts: list[Draft] = []
         self.failed_stores: list[OSError] = []
         self.is_collecting = False
+        self._is_peeking = False
+        self._protected: list[str] = []  # In the folder that was last listed.
         self._access: str | None = None
         self._digests: dict[str, Any] = {}  # Of each file that the program has read, as it has last seen or left it.
         self._infos: dict[str, list[Info | None]] = {}  # Each is used once.
@@ -98,6 +101,14 @@ class Workspace(Place):
         if self._access is None:
             self._access = str(self.request("access")[1])
         return self._access
+
+    @contextlib.contextmanager
+    def peeking(self) -> Iterator[None]:
+        before, self._is_peeking = self._is_peeking, True
+        try:
+            yield
+        finally:
+            self._is_peeking = before
 
     def info(self, path: str) -> Info:
         self._require("read", path)
@@ -122,12 +133,20 @@ class Workspace(Place):
         unstored = [draft.path for draft in self.drafts if posixpath.dirname(draft.path) == path]
         return found | {posixpath.basename(each): self.info(each) for each in unstored}
 
+    def check_movable(self, folder: str) -> None:
+        for name in self._protected:
+            raise failure(errno.EACCES, folder, f"The folder cannot be moved, as {name!r} is hidden or read-only")
+
     def read(self, path: str) -> tuple[bytes, Info]:
         self._store_drafts_at(path)
         pieces, infos = [], set()
         part = 0
         while part is not None:
-            value = self._call("read_file", path, encoding="base64", part=part)
+            try:
+                value = self._look("read_file", path, encoding="base64", part=part)
+            except FileNotFoundError:
+                self._digests.pop(path, None)  # The host knows whether the program has seen that it is gone.
+                raise
             is_text = value["encoding"] != "base64"
             pieces.append(value["text"].encode() if is_text else binascii.a2b_base64(value["text"]))
             infos.add(_info_of(value["details"]))
@@ -260,12 +279,17 @@ class Workspace(Place):
             self._infos.clear()
 
     def _glob(self, path: str, pattern: str) -> dict[str, Info]:
-        value = self._call("glob", path, pattern=pattern, details=True)
+        value = self._look("glob", path, pattern=pattern, details=True)
+        if pattern == "*":
+            self._protected = [place["path"] for place in value["skipped"] if place["reason"] == "PROTECTED"]
         if value["truncated"]:
             raise RuntimeError(f"{path!r} has too many entries to be listed; use tools.glob with a pattern")
         # By ``paths``, so that a policy which hides some of them hides them here too.
         details = value["details"]
         return {posixpath.basename(name): _info_of(details[name]) for name in value["paths"] if name in details}
+
+    def _look(self, tool: str, path: str, **arguments: Any) -> Any:
+        return self._call(tool, path, **arguments, **({"peek": True} if self._is_peeking else {}))
 
     def _call(self, tool: str, path: str, **arguments: Any) -> Any:
         self._require("read", path)
@@ -273,6 +297,9 @@ class Workspace(Place):
         if succeeded:
             return outcome
         code, message = outcome
+        if code == "NOT_FOUND":  # The tool's words follow the system's, and name a file that looks the same.
+            words = os.strerror(errno.ENOENT)
+            raise failure(errno.ENOENT, path, words + message.rpartition(words)[2] * (words in message))
         if code in _ERRNOS:
             raise failure(_ERRNOS[code], path)
         raise failure(_EXPLAINED_ERRNOS.get(code, errno.EACCES), path, f"{tool}: {message}")
@@ -290,14 +317,15 @@ class Workspace(Place):
 
     def _require_parent(self, path: str) -> None:
         """``write_file`` would make a missing folder, which ``open`` must not."""
-        with contextlib.suppress(PermissionError):
+        with contextlib.suppress(PermissionError), self.peeking():
             if not self.info(posixpath.dirname(path)).is_folder:
                 raise failure(errno.ENOTDIR, path)
 
     def _peek(self, path: str) -> Info | None:
         """For a question of our own, whose refusal should not stop a write that policy allows."""
         try:
-            return self.find(path)
+            with self.peeking():
+                return self.find(path)
         except PermissionError:
             return None
 

@@ -24,7 +24,7 @@ POLICIES: Mapping[str, Callable[..., Callable[[], None]]] = {
 }
 _TOP = ""
 _LOG_OPTIONS = ("log_fsync", "log_max_bytes", "log_keep")
-_TABLES = ("sandbox", *POLICIES, "mcp")
+_TABLES = ("sandbox", "workspace", *POLICIES, "mcp")
 
 
 def _arguments(function: Callable[..., object]) -> list[str]:
@@ -34,10 +34,11 @@ def _arguments(function: Callable[..., object]) -> list[str]:
 KEYS = {
     _TOP: [*_arguments(open_runtime), *_LOG_OPTIONS, *_TABLES],
     "sandbox": _arguments(SandboxConfig),
+    "workspace": ["hidden", "read_only", "env"],
     **{name: _arguments(policy) for name, policy in POLICIES.items()},
 }
 # The library takes any iterable, path or truth value for these, so a wrong TOML type would pass for another.
-_LISTS = ("allow", "ask", "deny", "preload", "tools")
+_LISTS = ("allow", "ask", "deny", "hidden", "preload", "read_only", "tools")
 _PATHS = ("directory", "log", "store")
 _SWITCHES = ("log_fsync", "ordered_sub_calls")
 _LEAST = {"log_max_bytes": 1, "log_keep": 0}
@@ -56,6 +57,7 @@ class Config:
     policies: Mapping[str, Mapping[str, Any]] = attrs.Factory(dict)
     servers: Mapping[str, ServerConfig] = attrs.Factory(dict)
     store: str | None = None
+    workspace: Mapping[str, Any] = attrs.Factory(dict)
 
 
 def is_url(store: str) -> bool:
@@ -70,14 +72,18 @@ def read_config(path: str, root: str = ".") -> Config:
     tables = {name: _checked(source, folder, name, top.pop(name)) for name in KEYS if name in top}
     if "retry" in tables and "tools" not in tables["retry"]:
         raise _error(source, _TOP, "retry", "[retry] needs tools, a list of the tools that are safe to run again")
+    limits, workspace = tables.pop("sandbox", {}), tables.pop("workspace", {})
+    limits["preload"] = [
+        os.path.join(folder, os.path.expanduser(each)) if "/" in each else each for each in limits.get("preload", ())
+    ]
     with blaming(source, "sandbox"):
-        sandbox = SandboxConfig(**tables.pop("sandbox", {}))
+        sandbox = SandboxConfig(**limits)
     servers = _servers(source, top.pop("mcp", {}), os.path.abspath(folder), root)
     if "log_keep" in top and "log_max_bytes" not in top:
         raise _error(source, _TOP, "log_keep", "log_keep counts rotated files, so it needs log_max_bytes")
     log, store = top.pop("log", None), top.pop("store", None)
     log_options = {key.removeprefix("log_"): top.pop(key) for key in _LOG_OPTIONS if key in top}
-    return Config(source, top, log, log_options, sandbox, tables, servers, store)
+    return Config(source, top, log, log_options, sandbox, tables, servers, store, workspace)
 
 
 def read_mcp_config(path: str, root: str = ".") -> dict[str, ServerConfig]:

@@ -12,7 +12,7 @@ import trio
 from dsh_sched.mcp import serve
 
 from .errors import InputError, complain
-from .session import STOP_SIGNALS, add_session_flags, open_session
+from .session import STOP_SIGNALS, SWITCHES, add_session_flags, open_session
 from .streams import reserved_stdout
 
 # What the description of run_code holds besides declarations.
@@ -25,7 +25,7 @@ def add_parser(subparsers: Any) -> None:
         help="offer the tools to an MCP client, on standard input and output",
         description="Be an MCP server on stdio. In the default mode, ptc, the client gets run_code over all the tools.",
     )
-    add_session_flags(parser)
+    add_session_flags(parser, default_root=None)
     parser.add_argument(
         "--max-description-chars",
         metavar="N",
@@ -46,6 +46,8 @@ def _description_limit(text: str) -> int:
 def _handle(args: argparse.Namespace) -> int:
     if importlib.util.find_spec("mcp") is None:
         raise InputError('serve needs the mcp extra: pip install ".[mcp]"')
+    if args.root is None and (needless := [f"--{switch}" for switch in SWITCHES if getattr(args, switch)]):
+        raise InputError(f"{needless[0]} needs --root DIR: serve has no file tools without it")
     # A tool, or a process that it starts, must neither eat a request nor write among the answers.
     stdin = os.dup(0)
     with open(os.devnull) as nothing:
@@ -70,7 +72,9 @@ async def _serve(args: argparse.Namespace, stdin: int, stdout: int) -> int:
     # The runtime offers its search only once the declarations are past its own budget.
     max_prompt_chars = max(1, limit - _INSTRUCTION_CHARS)
     with lifetime:
-        async with open_session(args, mode="ptc", approver=None, max_prompt_chars=max_prompt_chars) as scope:
+        async with open_session(
+            args, mode="ptc", approver=None, max_prompt_chars=max_prompt_chars, spills=True
+        ) as scope:
             try:
                 await serve(scope, stdin=stdin, stdout=stdout, max_description_chars=limit, session=args.session)
             except* SystemExit:

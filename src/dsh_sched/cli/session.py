@@ -7,7 +7,9 @@ import functools
 import logging
 import os
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import Any
 
 import attrs
 
@@ -25,7 +27,7 @@ from dsh_sched.log import FileLog
 from dsh_sched.mcp import ServerConfig, mount
 from dsh_sched.store import RunStore
 
-from .config import POLICIES, Config, blaming, read_config, read_mcp_config
+from .config import POLICIES, Config, blaming, is_url, read_config, read_mcp_config
 from .errors import InputError, complain
 from .user_tools import open_tools
 
@@ -35,10 +37,11 @@ SWITCHES = ("write", "shell", "files")  # The flags without a value that change 
 _FLAG_OF_TOOL = {"write_file": "--write", "edit_file": "--write", "shell": "--shell"}
 
 
-def add_session_flags(parser: argparse.ArgumentParser) -> None:
+def add_session_flags(parser: argparse.ArgumentParser, default_root: str | None = ".") -> None:
     """Add every flag that `open_session` reads, ``--mode`` among them."""
     add = parser.add_argument
-    add("--root", metavar="DIR", default=".", help="the folder that the file tools keep to (default: here)")
+    otherwise = "default: here" if default_root else "without it there are none"
+    add("--root", metavar="DIR", default=default_root, help=f"the folder that the file tools keep to ({otherwise})")
     add("--write", action="store_true", help="add write_file and edit_file")
     add("--shell", action="store_true", help="add shell, which is not confined to the root")
     add("--files", action="store_true", help="let programs open the root's files, by way of the file tools")
@@ -68,22 +71,26 @@ async def open_session(
     approver: Approver | None,
     max_prompt_chars: int | None = None,
     store: RunStore | None = None,
+    spills: bool = False,
 ) -> AsyncIterator[Agent]:
     """Yield a scope with the tools, policies, MCP servers and log that the flags and the config ask for.
 
     ``mode`` is the command's default: ``--mode``, and then the config's ``mode``, come before it. The config can
-    only lower ``max_prompt_chars``. Raises `InputError` for a bad flag or file. A user's tool may print, so a
-    command whose standard output is spoken for enters `streams.reserved_stdout` first.
+    only lower ``max_prompt_chars``. With ``spills``, long results are spilled even if the config does not ask for it.
+    Raises `InputError` for a bad flag or file. A user's tool may print, so a command whose standard output is
+    spoken for enters `streams.reserved_stdout` first.
     """
     from dsh_sched.workspace import workspace_tools
 
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(_showing_warnings(args.verbose))
-        if not os.path.isdir(args.root):
+        root = "." if args.root is None else args.root
+        if not os.path.isdir(root):
             raise InputError(f"--root {args.root}: there is no such folder")
-        config = Config() if args.config is None else read_config(args.config, args.root)
-        servers = _all_servers(config, args.mcp_config, args.root)
+        config = Config() if args.config is None else read_config(args.config, root)
+        servers = _all_servers(config, args.mcp_config, root)
         sandbox = _with_preload(config.sandbox, args.preload)
+        loaded_before = set(sys.modules)
         tools = [(path, tool) for path in args.tools for tool in stack.enter_context(open_tools(path))]
 
         log_path = config.log if args.log is None else args.log
@@ -95,12 +102,16 @@ async def open_session(
                 options["max_prompt_chars"] = min(configured, max_prompt_chars)
         with blaming(config.source):
             runtime = await stack.enter_async_context(open_runtime(**options, log=log, sandbox=sandbox, store=store))
-        for tool in workspace_tools(args.root, write=args.write, shell=args.shell, files=args.files):
-            runtime.register(tool)
+        if args.root is not None:
+            _reserve_own_files(runtime, args, config, loaded_before)
+            with blaming(config.source, "workspace"):
+                switches = {switch: getattr(args, switch) for switch in SWITCHES}
+                for tool in workspace_tools(args.root, **switches, **config.workspace):
+                    runtime.register(tool)
 
         # One scope down, so that a user's tool can take the place of a workspace tool.
         scope = runtime.agent(AGENT, approver=approver)
-        for name, arguments in config.policies.items():
+        for name, arguments in _policies(config, spills).items():
             with blaming(config.source, name):
                 stack.callback(POLICIES[name](scope, **arguments))
         for path, tool in tools:
@@ -115,6 +126,30 @@ async def open_session(
         _warn_of_typos(config, scope)
         scope.on("tools/result", _advise_once())
         yield scope
+
+
+def _policies(config: Config, spills: bool) -> Mapping[str, Mapping[str, Any]]:
+    return {**config.policies, "spill": config.policies.get("spill", {})} if spills else config.policies
+
+
+def _reserve_own_files(runtime: Scope, args: argparse.Namespace, config: Config, loaded_before: set[str]) -> None:
+    """The config's store and log count even if this command does not open them, since another one does."""
+    for path in filter(None, (args.config, *args.tools, *args.mcp_config)):
+        runtime.reserve(path)
+    if config.log is not None:
+        for ending in ("", ".[0-9]*", ".next"):
+            runtime.reserve(config.log.replace("{pid}", "[0-9]*") + ending)
+    for store in (config.store, getattr(args, "store", None)):
+        if store is not None and not is_url(store):
+            for ending in ("", "-wal", "-shm", "-holder-*"):
+                runtime.reserve(store + ending)
+    # The tools' own modules run unconfined at the next start. Installed ones are read-only already.
+    folders = tuple(os.path.join(os.path.dirname(os.path.abspath(path)), "") for path in args.tools)
+    for name in sys.modules.keys() - loaded_before:
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        if spec is not None and spec.has_location and spec.origin.startswith(folders):
+            for path in filter(None, (spec.origin, spec.cached, os.path.splitext(spec.origin)[0])):
+                runtime.reserve(path, readable=True)
 
 
 def _with_preload(sandbox: SandboxConfig, flags: list[str]) -> SandboxConfig:

@@ -2,7 +2,7 @@
 
 A run that was resumed without its ``--config`` would go on under no rules, and one without its ``--tools`` would
 fail its calls for good. So its flags are noted beside it, and must be given again. They are only ever compared and
-shown: the store may lie within reach of the file tools, so it must not be able to name code to run.
+shown: others may be able to write the store, so it must not be able to name code to run.
 """
 
 import argparse

@@ -52,6 +52,7 @@ def spill(
     if type(max_chars) is not int or max_chars < _MIN_CHARS:
         raise ValueError(f"max_chars must be a whole number of at least {_MIN_CHARS}, not {max_chars!r}")
     policy = _Spill(SpillStore(directory), max_chars)
+    scope.reserve(policy.store.pattern)
     # First in line, so as to cut and store what the other listeners have made of the content.
     disposers = [
         scope.register(policy.reader),

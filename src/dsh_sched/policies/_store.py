@@ -15,6 +15,8 @@ from dsh_sched import ToolError
 
 _EXACT: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogatepass", "newline": ""}
 _PIECE_CHARS = 2**20
+_PREFIX = "dsh-spill-"
+_FILES = "[0-9a-f]" * 16 + ".txt"
 
 
 class SpillStore:
@@ -22,6 +24,8 @@ class SpillStore:
 
     def __init__(self, directory: str | os.PathLike[str] | None) -> None:
         self._folder = None if directory is None else Path(directory).absolute()
+        # A glob pattern for its files, and for those of other processes that store theirs alike.
+        self.pattern = Path(tempfile.gettempdir(), f"{_PREFIX}*") if self._folder is None else self._folder / _FILES
         self._remove: Callable[[], object] = lambda: None
         self._lock = threading.Lock()
         self._closed = False
@@ -32,7 +36,7 @@ class SpillStore:
             if self._closed:
                 raise OSError("the spill policy was removed")
             if self._folder is None:
-                self._folder = Path(tempfile.mkdtemp(prefix="dsh-spill-"))
+                self._folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
                 self._remove = weakref.finalize(self, _remove_own, self._folder, os.getpid())
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             path = self._folder / f"{secrets.token_hex(8)}.txt"

@@ -17,7 +17,7 @@ MAX_PATTERN_CHARS = 1_000
 _MAX_ALTERNATIVES = 64
 _BRACES = re.compile(r"\{([^{}]*)\}")
 # Folders that tools fill. A wildcard does not enter them; their own name does.
-_GENERATED = {
+GENERATED = {
     ".git", ".hg", ".svn", ".venv", ".tox", "node_modules",
     "__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache",
 }  # fmt: skip
@@ -71,7 +71,7 @@ class Glob:
         return self._of(
             tail if tail[0] == "**" else tail[1:]
             for tail in self._tails
-            if len(tail) > 1 and (folder == tail[0] if folder in _GENERATED else _fits(folder, tail[0]))
+            if len(tail) > 1 and (folder == tail[0] if folder in GENERATED else _fits(folder, tail[0]))
         )
 
 

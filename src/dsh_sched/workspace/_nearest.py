@@ -1,4 +1,4 @@
-"""Why ``old`` is not in a file: the text most like it, and a character in which the two differ.
+"""Why ``old`` is not in a file, or a name in a folder: what is most like it, and a character in which the two differ.
 
 Each place where a piece of ``old`` occurs is a candidate, and the rarest pieces are tried first. A candidate is
 scored by the characters round it, without white space, since indentation is what a model most often gets wrong.
@@ -10,7 +10,7 @@ import operator
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 _WORD = re.compile(r"\w{1,24}")
 _MAX_WORDS = 16
@@ -40,6 +40,30 @@ def describe_nearest(text: str, old: str) -> str | None:
         difference = f"line {line}, column {at - line_start + 1} has {_named(text[at])} where old has {wanted}"
     quoted = text[max(line_start, at - _QUOTED_CHARS) : at + _QUOTED_CHARS].partition("\n")[0]
     return f"the nearest match is at line {first_line}, but {difference}: {quoted!r}"
+
+
+def describe_lookalike(name: str, names: Iterable[str]) -> str | None:
+    """A clause about one of ``names`` that a reader could not tell from ``name``, if there is one."""
+    wanted = _as_it_looks(name)
+    found = next((each for each in names if each != name and _look_alike(wanted, _as_it_looks(each))), None)
+    if found is None:
+        return None
+    at = _shared_start(name, found)
+    has, given = (_named(text[at]) if at < len(text) else "its end" for text in (found, name))
+    return f"{found!a} is there, which has {has} where the name given has {given}"
+
+
+def _as_it_looks(name: str) -> str:
+    visible = (each for each in unicodedata.normalize("NFKC", name) if unicodedata.category(each) not in ("Cf", "Cc"))
+    return " ".join("".join(visible).casefold().split())
+
+
+def _look_alike(one: str, other: str) -> bool:
+    """Names may differ in a few places where one has ASCII and the other does not, as with a curly quote."""
+    if len(one) != len(other):
+        return False
+    differences = [pair for pair in zip(one, other, strict=True) if pair[0] != pair[1]]
+    return len(differences) <= len(one) // 3 and all(ours.isascii() != theirs.isascii() for ours, theirs in differences)
 
 
 def _best_anchor(text: str, old: str) -> tuple[int, int] | None:

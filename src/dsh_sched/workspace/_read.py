@@ -1,7 +1,8 @@
 """``read_file``."""
 
 import base64
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, BinaryIO, TypedDict
 
@@ -17,13 +18,18 @@ from dsh_sched import (
     ReadResultView,
     ToolArgsError,
     ToolDefinition,
+    ToolExecution,
+    ToolExecutionResult,
     ToolResult,
+    ToolRunContext,
     tool,
 )
 
 from ._details import FileDetails, details_of
+from ._host import body_result
 from ._listing import fitting, listing, measure, rows_of
-from ._root import Root
+from ._root import ABSENT, Root, WorkspaceError, checked_text, version_of
+from ._seen import Seen
 from ._text import as_utf8, count_lines, decode, decode_as, lines_of, skip_lines
 
 _MAX_TEXT_CHARS = 4_000_000
@@ -53,8 +59,8 @@ class FileContent(FileText):
 _Line = Annotated[int, Meta(ge=1)]
 
 
-def read_tool(root: Root, *, files: bool) -> ToolDefinition:
-    def read_file(path: str, offset: _Line = 1, limit: _Line | None = None) -> FileText:
+def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
+    def read_file(context: ToolRunContext, path: str, offset: _Line = 1, limit: _Line | None = None) -> FileText:
         """Read a UTF-8 text file, or some of its lines.
 
         Args:
@@ -62,15 +68,22 @@ def read_tool(root: Root, *, files: bool) -> ToolDefinition:
             offset: The first line to read, counted from 1.
             limit: How many lines to read. By default, all the rest.
         """
-        name = root.resolve(path)
-        return _page(name, decode(name, root.read(name)), offset, limit)
+        root = workspace.for_call(context)
+        name, seen = root.admit(path), Seen(root, context)
+        with _noting_absence(root, seen, name, peek=False):
+            data, version = root.read_version(name)
+        page = _page(name, decode(name, checked_text(name, data)), offset, limit)
+        seen.note_read(name, version, is_whole=offset == 1 and page["next_offset"] is None)
+        return page
 
     def read_any_file(
+        context: ToolRunContext,
         path: str,
         offset: _Line = 1,
         limit: _Line | None = None,
         encoding: str | None = None,
         part: Annotated[int, Meta(ge=0, le=2**20)] = 0,
+        peek: bool = False,
     ) -> FileContent:
         """Read a file, or some of its lines.
 
@@ -78,29 +91,43 @@ def read_tool(root: Root, *, files: bool) -> ToolDefinition:
             path: The file, relative to the workspace root.
             offset: The first line to read, counted from 1.
             limit: How many lines to read. By default, all the rest.
-            encoding: For a file that is not UTF-8 text: a codec such as `latin-1`, or `base64` for its exact bytes.
+            encoding: The file's codec if that is not UTF-8, such as `latin-1`; or `base64` for its exact bytes.
             part: With `base64`, which 8 MiB of a larger file to read.
+            peek: The read is only for a copy, and does not count as seeing the file.
         """
-        name = root.resolve(path)
-        if encoding == "base64":
-            if (offset, limit) != (1, None):
-                raise ToolArgsError("invalid arguments: base64 has no lines; leave out offset and limit")
-            return _read_part(root, name, part)
-        if part:
+        if encoding == "base64" and (offset, limit) != (1, None):
+            raise ToolArgsError("invalid arguments: base64 has no lines; leave out offset and limit")
+        if part and encoding != "base64":
             raise ToolArgsError("invalid arguments: part needs encoding='base64'; text is read by offset and limit")
-        data = root.read(name) if encoding is None else root.read_bytes(name)
-        if encoding is None or as_utf8(data) is not None:
-            encoding, whole = "utf-8", decode(name, data)
-        else:
-            whole = decode_as(name, data, encoding)
-        details = details_of(root.status(name))
-        return FileContent(**_page(name, whole, offset, limit), encoding=encoding, next_part=None, details=details)
+        root = workspace.for_call(context)
+        name, seen = root.admit(path), Seen(root, context)
+        with _noting_absence(root, seen, name, peek=peek):
+            if encoding == "base64":
+                content, version = _read_part(root, name, part)
+            else:
+                content, version = _read_text(root, name, encoding, offset, limit)
+        seen.note_read(name, version, is_whole=_span(context.arguments, content) == (1, None), peek=peek)
+        return content
+
+    def note_what_was_shown(execution: ToolExecution, result: ToolExecutionResult) -> None:
+        read = body_result(execution)
+        if read is None or read.is_error:
+            return
+        seen, value = Seen(workspace, execution), read.value
+        # A program is given the value, and a model the content, to which a policy may have added.
+        if result.is_error or result.value["text"] != value["text"]:
+            seen.retract(value["path"], is_withheld=not execution.signal.aborted)
+        elif execution.schema is None and ToolResult(read.content[:1]).text not in result.text:
+            seen.retract(value["path"], is_withheld=True)
+        elif not execution.arguments.get("peek"):
+            seen.confirm(value["path"], *_span(execution.arguments, value))
 
     return tool(
         read_any_file if files else read_file,
         name="read_file",
-        claims=lambda args: Claims(reads=[root.resource(args["path"])], shared=True),
-        idempotent=True,
+        claims=lambda args: Claims(reads=[workspace.resource(args["path"])]),
+        finalize_content=note_what_was_shown,
+        read_only=True,
         render=_render,
         presentation_meta=_meta,
         present_call=lambda args: GenericCallView(
@@ -108,6 +135,30 @@ def read_tool(root: Root, *, files: bool) -> ToolDefinition:
         ),
         present_result=_card,
     )
+
+
+@contextlib.contextmanager
+def _noting_absence(root: Root, seen: Seen, name: str, *, peek: bool) -> Iterator[None]:
+    try:
+        yield
+    except WorkspaceError as error:
+        if error.code == "NOT_FOUND":
+            seen.note_read(name, ABSENT, peek=peek)
+        raise root.explained(error, name) from None
+
+
+def _span(args: Mapping[str, Any], value: Mapping[str, Any]) -> tuple[int, int | None]:
+    """Where a read began and where the next would, counted from 1: in lines, or in parts if it was by parts."""
+    if args.get("encoding") == "base64":
+        return int(args.get("part", 0)) + 1, value["next_part"] and value["next_part"] + 1
+    return value["offset"], value["next_offset"]
+
+
+def _read_text(root: Root, name: str, encoding: str | None, offset: int, limit: int | None) -> tuple[FileContent, str]:
+    data, version = root.read_version(name)
+    whole = decode(name, checked_text(name, data)) if encoding is None else decode_as(name, data, encoding)
+    page, details = _page(name, whole, offset, limit), details_of(root.status(name))
+    return FileContent(**page, encoding=encoding or "utf-8", next_part=None, details=details), version
 
 
 def _page(name: str, whole: str, offset: int, limit: int | None) -> FileText:
@@ -128,14 +179,15 @@ def _page(name: str, whole: str, offset: int, limit: int | None) -> FileText:
     )
 
 
-def _read_part(root: Root, name: str, part: int) -> FileContent:
+def _read_part(root: Root, name: str, part: int) -> tuple[FileContent, str]:
     """UTF-8 text comes as itself, and the caller cannot choose where it is cut, so that a policy can redact it."""
     with root.open(name) as (file, status):
         start, end = _start_of_part(file, part), _start_of_part(file, part + 1)
         file.seek(start)
         data = file.read(max(0, min(end, status.st_size) - start))
+        version = version_of(file if part else data, status)
     text = as_utf8(data)
-    return FileContent(
+    content = FileContent(
         path=name,
         text=base64.b64encode(data).decode() if text is None else text,
         offset=1,
@@ -146,6 +198,7 @@ def _read_part(root: Root, name: str, part: int) -> FileContent:
         next_part=part + 1 if end < status.st_size else None,
         details=details_of(status),
     )
+    return content, version
 
 
 def _start_of_part(file: BinaryIO, part: int) -> int:

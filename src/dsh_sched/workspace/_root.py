@@ -1,23 +1,38 @@
 """The folder that the file tools are confined to. All their file access is here.
 
 A path is first resolved, links and all, to a *name*: a real path relative to the root. A name is then opened
-one folder at a time, following no link, so a link that appears in between leads nowhere.
+one folder at a time, following no link, so a link that appears in between leads nowhere. Whatever opens a name
+first asks the `Rules` about it.
+
+A file's *version* is the SHA-256 of its content, or `ABSENT`. A change names the version that it was made for, and
+takes effect only if the file still has it.
 """
 
 import contextlib
+import copy
 import errno
+import hashlib
 import io
 import os
 import secrets
 import stat
 import threading
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
+from typing import Self
 
-from dsh_sched import ToolArgsError, ToolError
+from dsh_sched import ToolArgsError, ToolError, ToolExecution
 
+from ._descriptors import opened
+from ._host import reserved_files
+from ._nearest import describe_lookalike
+from ._protection import Protection, Rules, folded
+from ._replacing import copy_rights, turn_in
+
+ABSENT = "absent"
 MAX_FILE_BYTES = 32 * 2**20
+_MAX_HASHED_BYTES = 8 * 2**20
+_PROGRAMS_ROOT = "/workspace"
 _MAX_PATH_CHARS = 4096
 _CODES = {
     errno.ENOENT: "NOT_FOUND",
@@ -35,18 +50,45 @@ class WorkspaceError(ToolError):
     """A path or file that a tool cannot work with."""
 
 
+class ChangedError(WorkspaceError):
+    """Another process has changed the file while a tool was at work on it."""
+
+    def __init__(self, name: str) -> None:
+        message = f"{name!r} has just been changed by another, and was left as it is; read it again"
+        super().__init__(message, code="CHANGED")
+
+
 class Root:
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    """Names and claims need no call. To touch a file, use what `for_call` gives."""
+
+    _rules: Rules
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        is_writable: bool,
+        hidden: Iterable[str] | None,
+        read_only: Iterable[str] | None,
+    ) -> None:
         if not os.path.isdir(folder):
             raise NotADirectoryError(f"the workspace root {os.fspath(folder)!r} is not a folder")
         self.path = os.path.realpath(folder)
+        self.is_writable = is_writable
+        self._protection = Protection(self.path, hidden, read_only)
+
+    def for_call(self, execution: ToolExecution) -> Self:
+        """The root as this call may use it, which depends on the files that its runtime has."""
+        root = copy.copy(self)
+        root._rules = Rules(self._protection, reserved_files(execution))  # noqa: SLF001
+        return root
 
     def resolve(self, path: str) -> str:
         """The name that ``path`` leads to, whether or not anything is there. The root itself is ``.``."""
         if len(path) > _MAX_PATH_CHARS:
             raise ToolArgsError(f"invalid arguments: a path has at most {_MAX_PATH_CHARS:,} characters")
         try:
-            real = PurePath(os.path.realpath(os.path.join(self.path, path)))
+            real = PurePath(os.path.realpath(self._absolute(path)))
         except (ValueError, RecursionError) as error:
             raise ToolArgsError(f"invalid arguments: {path!r} is not a usable path ({error})") from None
         if not real.is_relative_to(self.path):
@@ -56,10 +98,25 @@ class Root:
 
     def resolve_folders(self, path: str) -> str:
         """The same, except that a link at the end of ``path`` stands for itself."""
-        folder, leaf = os.path.split(path)
-        if leaf in ("", ".", "..") or "\0" in leaf:
+        folder, leaf = os.path.split(self._absolute(path))
+        if leaf in ("", ".", "..") or "\0" in leaf or os.path.join(folder, leaf) == self.path:
             return self.resolve(path)
-        return os.path.normpath(os.path.join(self.resolve(folder), leaf))
+        return os.path.normpath(os.path.join(self.resolve(os.path.dirname(path)), leaf))
+
+    def admit(self, path: str, *, follow: bool = True, changes: bool = False) -> str:
+        """The name for a path that a tool was given. A protected path is refused even if it links to a plain one."""
+        name = self.resolve(path) if follow else self.resolve_folders(path)
+        written = os.path.relpath(self._absolute(path), self.path)
+        if written != name and written.partition("/")[0] != "..":
+            self._check(written, changes=changes)
+        self._check(name, changes=changes)
+        return name
+
+    def is_hidden(self, name: str) -> bool:
+        return self._rules.why_hidden(name) is not None
+
+    def is_protected(self, name: str) -> bool:
+        return self._rules.why_unchangeable(name) is not None
 
     def resource(self, path: str, *, follow: bool = True) -> str:
         """What to claim for a path. It is absolute, so that workspaces which overlap agree on it.
@@ -67,7 +124,7 @@ class Root:
         Some file systems ignore case and Unicode form. On the others, folding them costs only a needless wait.
         """
         name = self.resolve(path) if follow else self.resolve_folders(path)
-        return unicodedata.normalize("NFD", str(PurePath(self.path, name))).casefold()
+        return folded(str(PurePath(self.path, name)))
 
     def lock(self, name: str) -> threading.Lock:
         """Claims order the calls of one runtime. This keeps the other runtimes of the process from losing an edit."""
@@ -81,8 +138,8 @@ class Root:
         return stat.S_ISDIR(self.status(name).st_mode)
 
     def entries(self, name: str) -> Iterator[tuple[str, int]]:
-        """What a folder holds, each with its ``stat.S_IF*`` type, or 0 for a special file."""
-        with self._parent_of(f"{name}/") as (folder, _), _opened(".", os.O_RDONLY, folder) as listed:  # noqa: SIM117
+        """What a folder holds, hidden or not, each with its ``stat.S_IF*`` type, or 0 for a special file."""
+        with self._parent_of(f"{name}/") as (folder, _), opened(".", os.O_RDONLY, folder) as listed:  # noqa: SIM117
             with os.scandir(listed) as entries:
                 for entry in entries:
                     if entry.is_symlink():
@@ -95,84 +152,165 @@ class Root:
         """A regular file, for reading."""
         with self._parent_of(name) as (folder, leaf):
             # Before it is opened, since merely opening a device or a pipe has effects.
-            _regular(name, os.lstat(leaf, dir_fd=folder))
-            with _opened(leaf, os.O_RDONLY | os.O_NONBLOCK, folder) as opened:
-                status = _regular(name, os.fstat(opened))
-                with open(opened, "rb", closefd=False) as file:
+            self._check_twins(name, _regular(name, os.lstat(leaf, dir_fd=folder)))
+            with opened(leaf, os.O_RDONLY | os.O_NONBLOCK, folder) as descriptor:
+                status = _regular(name, os.fstat(descriptor))
+                with open(descriptor, "rb", closefd=False) as file:
                     yield file, status
 
     def read_bytes(self, name: str) -> bytes:
         """The whole of a regular file that is within the size limit."""
+        return self._read_whole(name)[0]
+
+    def read_version(self, name: str) -> tuple[bytes, str]:
+        """The same, with the version of those very bytes."""
+        data, status = self._read_whole(name)
+        return data, version_of(data, status)
+
+    def read(self, name: str) -> bytes:
+        """The whole of a file that is not binary."""
+        return checked_text(name, self.read_bytes(name))
+
+    def version(self, name: str) -> str:
+        with unless_missing(), self.open(name) as (file, status):
+            return version_of(file, status)
+        return ABSENT
+
+    def explained(self, error: WorkspaceError, name: str) -> WorkspaceError:
+        """The error, naming what is there if a part of the name is missing only by what cannot be seen."""
+        folder = "."
+        with contextlib.suppress(WorkspaceError):
+            for part in name.split("/") if error.code == "NOT_FOUND" else ():
+                leaves = [leaf for leaf, _ in self.entries(folder)]
+                if part not in leaves:
+                    found = describe_lookalike(
+                        part, (leaf for leaf in leaves if not self.is_hidden(f"{folder}/{leaf}"))
+                    )
+                    return WorkspaceError(f"{error}; {found}", code=error.code) if found else error
+                folder = os.path.normpath(f"{folder}/{part}")
+        return error
+
+    def check_writable(self, name: str) -> None:
+        """A rename would ask only the folder's permission."""
+        with self._parent_of(name, changes=True) as (folder, leaf):
+            if not (os.lstat(leaf, dir_fd=folder).st_mode & 0o222 and os.access(leaf, os.W_OK, dir_fd=folder)):
+                raise WorkspaceError(f"{name!r} is read-only", code="ACCESS_DENIED")
+
+    def write(
+        self, name: str, data: bytes, version: str, mode: int | None = None, modified: float | None = None
+    ) -> str:
+        """Replace that version of a file in one step, or make it and its folders. Returns the new version."""
+        check_size(name, len(data))
+        with self._parent_of(name, changes=True, create=True) as (folder, leaf):
+            if version != ABSENT:
+                self.check_writable(name)
+            draft = f".dsh-{secrets.token_hex(8)}.tmp"
+            first_mode = 0o666 if version == ABSENT and mode is None else 0o600
+            made = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, first_mode, dir_fd=folder)
+            try:
+                with open(made, "r+b") as file:
+                    file.write(data)
+                    file.flush()
+                    if version != ABSENT:
+                        with opened(leaf, os.O_RDONLY | os.O_NONBLOCK, folder) as old:
+                            copy_rights(old, made)
+                    _set_details(made, mode, modified)
+                    os.fsync(made)
+                    written = version_of(file, os.fstat(made))
+                with self._unchanged(name, folder, version):
+                    os.replace(draft, leaf, src_dir_fd=folder, dst_dir_fd=folder)
+            except BaseException:
+                os.unlink(draft, dir_fd=folder)
+                raise
+        return written
+
+    def append(self, name: str, data: bytes, version: str, mode: int | None, modified: float | None) -> str:
+        """Add to that version of a file, in place, since others may have it open to add to it too."""
+        if version == ABSENT or self.status(name).st_nlink > 1:  # Another name of the file may be a protected one.
+            return self.write(
+                name, (b"" if version == ABSENT else self.read_bytes(name)) + data, version, mode, modified
+            )
+        with self._parent_of(name, changes=True) as (folder, leaf):
+            self.check_writable(name)
+            with opened(leaf, os.O_RDWR | os.O_APPEND | os.O_NONBLOCK, folder) as descriptor:
+                with self._unchanged(name, folder, version), open(descriptor, "rb", closefd=False) as file:
+                    size = os.fstat(descriptor).st_size
+                    check_size(name, size + len(data))
+                    if os.write(descriptor, data) < len(data):
+                        os.ftruncate(descriptor, size)
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                    _set_details(descriptor, mode, modified)
+                    status = os.fstat(descriptor)
+                    # What another has added in the same moment must not pass for seen.
+                    written = version_of(file, status) if status.st_size == size + len(data) else version
+                os.fsync(descriptor)
+        return written
+
+    def set_details(self, name: str, mode: int | None, modified: float | None) -> None:
+        with self._parent_of(name, changes=True) as (folder, leaf):
+            status = os.lstat(leaf, dir_fd=folder)
+            if not stat.S_ISDIR(status.st_mode) and _regular(name, status).st_nlink > 1:
+                message = f"{name!r} has other hard links, whose mode and time would change too"
+                raise WorkspaceError(message, code="ACCESS_DENIED")
+            with opened(leaf, os.O_RDONLY | os.O_NONBLOCK, folder) as descriptor:
+                _set_details(descriptor, mode, modified)
+
+    def make_folder(self, name: str) -> None:
+        """With any folders above it."""
+        with self._parent_of(name, changes=True, create=True) as (folder, leaf):
+            os.mkdir(leaf, dir_fd=folder)
+
+    def remove(self, name: str, version: str | None) -> None:
+        """Remove that version of a file, or with ``None`` what is no regular file, such as a link."""
+        with (
+            self._parent_of(name, changes=True) as (folder, leaf),
+            contextlib.nullcontext() if version is None else self._unchanged(name, folder, version),
+        ):
+            os.unlink(leaf, dir_fd=folder)
+
+    def remove_folder(self, name: str) -> None:
+        for leaf, _ in self.entries(name):  # A hidden file is in no listing, so "not empty" would be a riddle.
+            self._check(os.path.normpath(f"{name}/{leaf}"), changes=False)
+        with self._parent_of(name, changes=True) as (folder, leaf):
+            os.rmdir(leaf, dir_fd=folder)
+
+    def _read_whole(self, name: str) -> tuple[bytes, os.stat_result]:
         with self.open(name) as (file, status):
             check_size(name, status.st_size)
             data = file.read(status.st_size + 1)
             if len(data) > status.st_size:
                 data += file.read(MAX_FILE_BYTES)
         check_size(name, len(data))
-        return data
-
-    def read(self, name: str) -> bytes:
-        """The same, if it is not binary."""
-        data = self.read_bytes(name)
-        if b"\0" in data:
-            raise WorkspaceError(f"{name!r} has NUL bytes: it is binary or UTF-16, not UTF-8 text", code="NOT_TEXT")
-        return data
-
-    def write(self, name: str, data: bytes, mode: int | None = None, modified: float | None = None) -> bool:
-        """Replace a file in one step, or make it and its folders. Returns whether it is new."""
-        check_size(name, len(data))
-        with self._parent_of(name, create=True) as (folder, leaf):
-            try:
-                old = _regular(name, os.lstat(leaf, dir_fd=folder))
-            except FileNotFoundError:
-                old = None
-            # A rename asks only the folder's permission.
-            if old and not (old.st_mode & 0o222 and os.access(leaf, os.W_OK, dir_fd=folder)):
-                raise WorkspaceError(f"{name!r} is read-only", code="ACCESS_DENIED")
-            draft = f".dsh-{secrets.token_hex(8)}.tmp"
-            first_mode = 0o666 if old is None and mode is None else 0o600
-            made = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, first_mode, dir_fd=folder)
-            try:
-                with open(made, "wb") as file:
-                    file.write(data)
-                    file.flush()
-                    if old:
-                        for owner in ((-1, old.st_gid), (old.st_uid, -1)):
-                            with contextlib.suppress(OSError):  # Few may give a file away.
-                                os.fchown(made, *owner)
-                        os.fchmod(made, stat.S_IMODE(old.st_mode))
-                    _set_details(made, mode, modified)
-                    os.fsync(made)
-                os.replace(draft, leaf, src_dir_fd=folder, dst_dir_fd=folder)
-            except BaseException:
-                os.unlink(draft, dir_fd=folder)
-                raise
-        return old is None
-
-    def set_details(self, name: str, mode: int | None, modified: float | None) -> None:
-        with self._parent_of(name) as (folder, leaf):
-            status = os.lstat(leaf, dir_fd=folder)
-            if not stat.S_ISDIR(status.st_mode):
-                _regular(name, status)
-            with _opened(leaf, os.O_RDONLY | os.O_NONBLOCK, folder) as opened:
-                _set_details(opened, mode, modified)
-
-    def make_folder(self, name: str) -> None:
-        """With any folders above it."""
-        with self._parent_of(name, create=True) as (folder, leaf):
-            os.mkdir(leaf, dir_fd=folder)
-
-    def remove(self, name: str) -> None:
-        with self._parent_of(name) as (folder, leaf):
-            os.unlink(leaf, dir_fd=folder)
-
-    def remove_folder(self, name: str) -> None:
-        with self._parent_of(name) as (folder, leaf):
-            os.rmdir(leaf, dir_fd=folder)
+        return data, status
 
     @contextlib.contextmanager
-    def _parent_of(self, name: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
+    def _unchanged(self, name: str, folder: int, version: str) -> Iterator[None]:
+        with turn_in(folder):
+            if self.version(name) != version:
+                raise ChangedError(name)
+            yield
+
+    def _absolute(self, path: str) -> str:
+        """A program knows the root as ``/workspace``, and a model carries that name over to the tools."""
+        if f"{path}/".startswith(f"{_PROGRAMS_ROOT}/") and not PurePath(path).is_relative_to(self.path):
+            return self.path + path.removeprefix(_PROGRAMS_ROOT)
+        return os.path.join(self.path, path)
+
+    def _check(self, name: str, *, changes: bool) -> None:
+        reason = self._rules.why_unchangeable(name) if changes else self._rules.why_hidden(name)
+        if reason is not None:
+            raise WorkspaceError(f"{name!r} {reason}", code="PROTECTED")
+
+    def _check_twins(self, name: str, status: os.stat_result) -> None:
+        twin = self._rules.hidden_twin(status)
+        if twin is not None:
+            message = f"{name!r} is a hard link to {twin!r}, which {self._rules.why_hidden(twin)}"
+            raise WorkspaceError(message, code="PROTECTED")
+
+    @contextlib.contextmanager
+    def _parent_of(self, name: str, *, changes: bool = False, create: bool = False) -> Iterator[tuple[int, str]]:
         """The open folder that holds a name, and the name's last part. Explains any `OSError` in the block."""
+        self._check(name, changes=changes)
         *parts, leaf = name.split("/")
         flags = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
         try:
@@ -191,6 +329,30 @@ class Root:
             raise WorkspaceError(f"{name!r}: {error.strerror}", code=_CODES.get(error.errno or 0, "IO_ERROR")) from None
 
 
+@contextlib.contextmanager
+def unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except WorkspaceError as error:
+        if error.code != "NOT_FOUND":
+            raise
+
+
+def version_of(content: bytes | io.BufferedIOBase, status: os.stat_result) -> str:
+    """A file that is read in parts is known by its identity, size and time, or each part would cost all of it."""
+    if status.st_size > _MAX_HASHED_BYTES:
+        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+    if not isinstance(content, bytes):
+        content = os.pread(content.fileno(), status.st_size + 1, 0)
+    return hashlib.sha256(content).hexdigest()
+
+
+def checked_text(name: str, data: bytes) -> bytes:
+    if b"\0" in data:
+        raise WorkspaceError(f"{name!r} has NUL bytes: it is binary or UTF-16, not UTF-8 text", code="NOT_TEXT")
+    return data
+
+
 def check_size(name: str, size: int) -> None:
     if size > MAX_FILE_BYTES:
         message = f"{name!r} comes to {size:,} bytes, and the limit for a file is {MAX_FILE_BYTES:,}"
@@ -202,15 +364,6 @@ def _set_details(descriptor: int, mode: int | None, modified: float | None) -> N
         os.fchmod(descriptor, mode)
     if modified is not None:
         os.utime(descriptor, (modified, modified))
-
-
-@contextlib.contextmanager
-def _opened(leaf: str, flags: int, folder: int) -> Iterator[int]:
-    descriptor = os.open(leaf, flags | os.O_NOFOLLOW | os.O_NOCTTY, dir_fd=folder)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def _regular(name: str, status: os.stat_result) -> os.stat_result:

@@ -30,7 +30,8 @@ from ._details import FileDetails, details_of
 from ._glob import MAX_PATTERN_CHARS, Glob, split_folder
 from ._listing import fitting, listing, measure, rows_of
 from ._regex import LineMatcher
-from ._root import Root, WorkspaceError
+from ._root import ABSENT, Root, WorkspaceError
+from ._seen import Seen
 from ._text import lines_of
 from ._walk import MAX_SKIPPED, SkippedPath, Walk, unimportance
 
@@ -68,15 +69,15 @@ class FoundLines(TypedDict):
     skipped: _Skipped
 
 
-def glob_tool(root: Root, *, files: bool) -> ToolDefinition:
+def glob_tool(workspace: Root, *, files: bool) -> ToolDefinition:
     def folder_of(pattern: str, path: str) -> str:
-        return root.resolve(os.path.join(root.resolve(path), split_folder(pattern)[0]))
+        return os.path.join(path, split_folder(pattern)[0])
 
-    def is_listed(name: str, kind: int) -> bool:
+    def is_listed(root: Root, name: str, kind: int) -> bool:
         if kind != stat.S_IFLNK:
             return kind == stat.S_IFREG
         try:
-            return not os.path.isdir(os.path.join(root.path, root.resolve(name)))
+            return not os.path.isdir(os.path.join(root.path, root.admit(name)))
         except ToolError:
             return False
 
@@ -89,10 +90,10 @@ def glob_tool(root: Root, *, files: bool) -> ToolDefinition:
             pattern: Such as `*.md` for one folder, `**/*` for all below it, or `src/**/*.{c,h}`.
             path: The folder to start from, relative to the workspace root.
         """
-        return find(Walk(root, context.signal), pattern, path, is_listed)
+        return find(context, Walk(workspace.for_call(context), context.signal), pattern, path, is_listed)
 
     def glob_with_details(
-        context: ToolRunContext, pattern: _Pattern, path: str = ".", details: bool = False
+        context: ToolRunContext, pattern: _Pattern, path: str = ".", details: bool = False, peek: bool = False
     ) -> FoundDetails:
         """List the files that match a pattern, in order of name.
 
@@ -102,11 +103,13 @@ def glob_tool(root: Root, *, files: bool) -> ToolDefinition:
             pattern: Such as `*.md` for one folder, `**/*` for all below it, or `src/**/*.{c,h}`.
             path: The folder to start from, relative to the workspace root.
             details: List folders too, and give sizes and times. The pattern `.` then stands for path itself.
+            peek: The listing is only for a copy or a move, and does not count as seeing what is there.
         """
+        root = workspace.for_call(context)
         described: dict[str, FileDetails] = {}
 
-        def describe(name: str, kind: int = 0) -> bool:
-            with contextlib.suppress(WorkspaceError):  # It has gone, or is a link that leads nowhere or outside.
+        def describe(root: Root, name: str, kind: int = 0) -> bool:
+            with contextlib.suppress(WorkspaceError):  # It has gone, is hidden, or leads nowhere or outside.
                 status = root.status(name)
                 is_link = stat.S_ISLNK(status.st_mode)
                 status = root.status(root.resolve(name)) if is_link else status
@@ -117,59 +120,75 @@ def glob_tool(root: Root, *, files: bool) -> ToolDefinition:
         if not details:
             found = glob(context, pattern, path)
         elif pattern == ".":
-            describe(root.resolve_folders(path))
+            name = root.resolve_folders(path)
+            if not describe(root, name) and not root.is_hidden(name):
+                Seen(root, context).note_read(name, ABSENT, peek=peek)
             found = FoundPaths(paths=list(described), truncated=False, skipped=[])
         else:
-            found = find(Walk(root, context.signal, with_folders=True), pattern, path, describe)
+            found = find(
+                None if peek else context, Walk(root, context.signal, with_folders=True), pattern, path, describe
+            )
         return FoundDetails(**found, details=described)
 
-    def find(walk: Walk, pattern: str, path: str, is_wanted: Callable[[str, int], bool]) -> FoundPaths:
-        folder, wanted = folder_of(pattern, path), Glob.parse(split_folder(pattern)[1])
-        names = (name for name, kind in walk.files(folder, wanted) if is_wanted(name, kind))
+    def find(
+        seer: ToolRunContext | None, walk: Walk, pattern: str, path: str, is_wanted: Callable[[Root, str, int], bool]
+    ) -> FoundPaths:
+        root = walk.root
+        start = root.admit(path)
+        folder, wanted = root.admit(folder_of(pattern, path)), Glob.parse(split_folder(pattern)[1])
+        names = (name for name, kind in walk.files(folder, wanted) if is_wanted(root, name, kind))
         try:
             paths = list(itertools.islice(names, _MAX_PATHS + 1))
         except WorkspaceError as error:
             # A folder in the pattern may be missing, which is no match. The one in path may not.
-            if error.code not in ("NOT_FOUND", "NOT_A_FOLDER") or not root.is_folder(root.resolve(path)):
-                raise
+            if error.code not in ("NOT_FOUND", "NOT_A_FOLDER") or not os.path.isdir(os.path.join(root.path, start)):
+                raise root.explained(error, start) from None
             paths = []
+        if seer is not None:
+            for listed, leaves in walk.listings.items():
+                Seen(root, seer).note_listing(listed, leaves)
         truncated = walk.stopped or len(paths) > _MAX_PATHS
         return FoundPaths(paths=paths[:_MAX_PATHS], truncated=truncated, skipped=walk.skipped)
 
     return tool(
         glob_with_details if files else glob,
         name="glob",
-        claims=lambda args: Claims(reads=[root.resource(folder_of(args["pattern"], args["path"]))], shared=True),
-        idempotent=True,
+        claims=lambda args: Claims(reads=[workspace.resource(folder_of(args["pattern"], args["path"]))]),
+        read_only=True,
         **_presented("paths", _printable),
         present_call=lambda args: _call_card("Find", args),
         present_result=_paths_card,
     )
 
 
-def grep_tool(root: Root) -> ToolDefinition:
-    def read(name: str) -> bytes:
+def grep_tool(workspace: Root) -> ToolDefinition:
+    def read(root: Root, name: str) -> bytes:
         data = root.read(name)
         if _NOT_PLAIN.match(data):
             raise WorkspaceError(f"{name!r} is compressed or UTF-16, not UTF-8 text", code="NOT_TEXT")
         return data
 
     def contents(walk: Walk, start: str, wanted: Glob) -> Iterator[tuple[str, bytes]]:
-        if not root.is_folder(start):
-            yield start, read(start)
+        root = walk.root
+        try:
+            is_folder = root.is_folder(start)
+        except WorkspaceError as error:
+            raise root.explained(error, start) from None
+        if not is_folder:
+            yield start, read(root, start)
             return
         for name, kind in walk.files(start, wanted):
             if kind == stat.S_IFLNK:
                 walk.skip(name, "SYMLINK")
                 continue
             try:
-                yield name, read(name)
+                yield name, read(root, name)
             except WorkspaceError as error:
                 walk.skip(name, error.code)
 
     @tool(
-        claims=lambda args: Claims(reads=[root.resource(args["path"])], shared=True),
-        idempotent=True,
+        claims=lambda args: Claims(reads=[workspace.resource(args["path"])]),
+        read_only=True,
         **_presented("matches", lambda match: f"{_printable(match['path'])}:{match['line']}:{match['text']}"),
         present_call=lambda args: _call_card("Search for", args),
         present_result=_matches_card,
@@ -192,8 +211,8 @@ def grep_tool(root: Root) -> ToolDefinition:
             glob: Search only such files: `*.py` at any depth, or `src/**/*.py` from path.
             ignore_case: Let upper and lower case match each other.
         """
-        matcher, walk = LineMatcher(pattern, ignore_case), Walk(root, context.signal)
-        files = contents(walk, root.resolve(path), Glob.parse(glob or "*", anywhere=True))
+        matcher, walk = LineMatcher(pattern, ignore_case), Walk(workspace.for_call(context), context.signal)
+        files = contents(walk, walk.root.admit(path), Glob.parse(glob or "*", anywhere=True))
         found = (match for name, data in files for match in _matches(name, data, matcher, walk))
         matches = list(itertools.islice(found, _MAX_MATCHES + 1))
         truncated = walk.stopped or len(matches) > _MAX_MATCHES

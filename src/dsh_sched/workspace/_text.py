@@ -31,8 +31,9 @@ def as_utf8(data: bytes) -> str | None:
 
 
 def decode_as(name: str, data: bytes, encoding: str) -> str:
+    """The text of a file in that codec, less its byte order mark."""
     try:
-        return data.decode(checked_codec(encoding))
+        return data.decode(checked_codec(encoding)).removeprefix("\ufeff")
     except UnicodeError as error:
         raise WorkspaceError(f"{name!r} is not {encoding} text: {error}", code="NOT_TEXT") from None
 

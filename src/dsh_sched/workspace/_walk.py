@@ -33,10 +33,11 @@ class Walk:
 
     def __init__(self, root: Root, signal: AbortSignal, *, with_folders: bool = False) -> None:
         self._with_folders = with_folders
-        self._root = root
+        self.root = root
         self._signal = signal
         self._deadline = time.monotonic() + _MAX_SECONDS
         self.stopped = False
+        self.listings: dict[str, list[str]] = {}  # All the names in the folder where it began, if it was listed whole.
         self.skipped: list[SkippedPath] = []
 
     def must_stop(self) -> bool:
@@ -67,13 +68,24 @@ class Walk:
     def _children(self, folder: str, glob: Glob) -> list[tuple[str, int, Glob | None]]:
         """Last first: those that match, and the folders to enter, each with what is left to match there."""
         children: list[tuple[str, int, Glob | None]] = []
-        for leaf, kind in self._root.entries(folder):
+        leaves = []
+        for leaf, kind in self.root.entries(folder):
             if self.must_stop():
                 break
+            leaves.append(leaf)
             name = leaf if folder == "." else posixpath.join(folder, leaf)
             below = glob.below(leaf) if kind == stat.S_IFDIR else None
+            is_match = (self._with_folders or kind != stat.S_IFDIR) and glob.matches(leaf)
+            if not (below or is_match):
+                continue
+            if self._with_folders and self.root.is_protected(name):
+                self.skip(name, "PROTECTED")  # So that a program does not begin to move the folder.
+            if self.root.is_hidden(name):
+                continue
             if below:
                 children.append((name, kind, below))
-            if (self._with_folders or kind != stat.S_IFDIR) and glob.matches(leaf):
+            if is_match:
                 children.append((name, kind, None))
+        if not (self.listings or self.stopped):
+            self.listings[folder] = leaves
         return sorted(children, key=lambda child: child[0], reverse=True)

@@ -5,8 +5,9 @@ import codecs
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypedDict
+import stat
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypedDict, TypeVar
 
 from msgspec import Meta
 
@@ -19,11 +20,14 @@ from dsh_sched import (
     GenericCallView,
     ToolArgsError,
     ToolDefinition,
+    ToolRunContext,
     tool,
 )
 
+from ._databases import check_not_in_use, needs_sqlite, write_through_sqlite
 from ._nearest import describe_nearest
-from ._root import Root, WorkspaceError, check_size
+from ._root import ABSENT, ChangedError, Root, WorkspaceError, check_size, checked_text, unless_missing
+from ._seen import Seen
 from ._text import checked_codec, decode
 
 
@@ -48,19 +52,24 @@ _VERBS = {
     "set_details": ("Set the mode or time of", "Set the mode or time of"),
 }
 _REMOVALS = ("remove", "remove_folder")
+_MAX_ATTEMPTS = 50
+_T = TypeVar("_T")
 
 
-def write_tool(root: Root, *, files: bool) -> ToolDefinition:
-    def write_file(path: str, content: str) -> FileWritten:
+def write_tool(workspace: Root, *, files: bool) -> ToolDefinition:
+    def write_file(context: ToolRunContext, path: str, content: str) -> FileWritten:
         """Create a text file, and any folders above it, or replace a file's whole content.
+
+        It fails if the file has changed since you last saw it.
 
         Args:
             path: The file, relative to the workspace root.
             content: All of its text.
         """
-        return change_file(path, content)
+        return change_file(context, path, content)
 
     def change_file(
+        context: ToolRunContext,
         path: str,
         content: str | None = None,
         encoding: str | None = None,
@@ -70,6 +79,8 @@ def write_tool(root: Root, *, files: bool) -> ToolDefinition:
         modified: Annotated[float, Meta(ge=0, le=1e11)] | None = None,
     ) -> FileWritten:
         """Create a file, and any folders above it, or replace a file's whole content; or make another change.
+
+        Replacing or removing a file fails if it has changed since you last saw it.
 
         Args:
             path: The file or folder, relative to the workspace root.
@@ -82,30 +93,49 @@ def write_tool(root: Root, *, files: bool) -> ToolDefinition:
         """
         if (content is not None) != (action in ("write", "append")):
             raise ToolArgsError(f"invalid arguments: {action} {'needs' if content is None else 'takes no'} content")
-        name = root.resolve_folders(path) if action in _REMOVALS else root.resolve(path)
+        root = workspace.for_call(context)
+        name, seen = root.admit(path, follow=action not in _REMOVALS, changes=True), Seen(root, context)
         if content is not None and os.path.basename(path) in ("", ".", ".."):
             raise WorkspaceError(f"{path!r} names a folder; give the path of a file", code="NOT_A_FILE")
+
+        def store(content: str) -> FileWritten:
+            version = _checked_version(root, seen, name, expect)
+            data = _new_content(root, name, content, encoding, appends=action == "append")
+            if action == "append":
+                seen.note_change(name, version, root.append(name, data, version, mode, modified))
+                return FileWritten(path=name, bytes=root.status(name).st_size, created=version == ABSENT)
+            seen.check(name, version)
+            if needs_sqlite(root, name, data):
+                seen.note_write(name, write_through_sqlite(root, name, data, version), hashlib.sha256(data).hexdigest())
+            else:
+                seen.note_write(name, root.write(name, data, version, mode, modified))
+            return FileWritten(path=name, bytes=len(data), created=version == ABSENT)
+
         with root.lock(name):
-            if expect is not None:
-                _check_unchanged(root, name, expect)
             if content is not None:
-                data = _new_content(root, name, content, encoding, appends=action == "append")
-                return FileWritten(path=name, bytes=len(data), created=root.write(name, data, mode, modified))
+                return _until_undisturbed(lambda: store(content)) if action == "append" else store(content)
+            is_file = action in ("remove", "set_details") and stat.S_ISREG(root.status(name).st_mode)
+            version = _checked_version(root, seen, name, expect) if is_file or expect is not None else None
             if action == "set_details":
                 root.set_details(name, mode, modified)
+                if version is not None:
+                    seen.note_change(name, version, root.version(name))
             elif action == "make_folder":
                 root.make_folder(name)
             elif action == "remove_folder":
                 root.remove_folder(name)
             else:
-                root.remove(name)
+                if version is not None:
+                    seen.check(name, version)
+                root.remove(name, version)
+                seen.note_write(name, ABSENT)
         return FileWritten(path=name, bytes=0, created=action == "make_folder")
 
     return tool(
         change_file if files else write_file,
         name="write_file",
         claims=lambda args: Claims(
-            writes=[root.resource(args["path"], follow=args.get("action") not in _REMOVALS)], shared=True
+            writes=[workspace.resource(args["path"], follow=args.get("action") not in _REMOVALS)]
         ),
         render=_render_written,
         presentation_meta=lambda args, value: {"created": value["created"]},
@@ -117,42 +147,41 @@ def write_tool(root: Root, *, files: bool) -> ToolDefinition:
 
 
 def _new_content(root: Root, name: str, content: str, encoding: str | None, *, appends: bool) -> bytes:
-    kept = b""
-    if appends:
-        with _unless_missing():
-            kept = root.read_bytes(name)
     if encoding is not None:
-        return kept + _encode_as(content, encoding)
+        return _encode_as(content, encoding)
     data = _encode(content)
     try:
-        before = kept or root.read(name)
+        before = root.read(name)
     except WorkspaceError:  # No text, so no conventions to keep. Writing reports what matters.
         before = b""
     if _is_crlf(before):
         data = _to_crlf(data)
     if before.startswith(codecs.BOM_UTF8) and not appends:
         data = codecs.BOM_UTF8 + data.removeprefix(codecs.BOM_UTF8)
-    return kept + data
+    return data
 
 
-def _check_unchanged(root: Root, name: str, expected: str) -> None:
-    found = "absent"
-    with _unless_missing(), root.open(name) as (file, _):
-        found = hashlib.file_digest(file, "sha256").hexdigest()
-    if found != expected:
-        if expected == "absent":
-            raise WorkspaceError(f"{name!r} exists already, and was left as it is", code="EXISTS")
-        message = f"{name!r} is not as it was read, and was left as it is: it has changed since, or policy hid a part"
-        raise WorkspaceError(message, code="CHANGED")
+def _checked_version(root: Root, seen: Seen, name: str, expected: str | None) -> str:
+    """The version of a file that is about to be changed."""
+    check_not_in_use(root, name)
+    version = root.version(name)
+    if expected is None or expected == version or seen.has_written(name, expected, version):
+        return version
+    if expected == ABSENT:
+        raise WorkspaceError(f"{name!r} exists already, and was left as it is", code="EXISTS")
+    with unless_missing(), root.open(name) as (file, _):  # The version of a large file is not its digest.
+        if hashlib.file_digest(file, "sha256").hexdigest() == expected:
+            return version
+    message = f"{name!r} is not as it was read, and was left as it is: it has changed since, or policy hid a part"
+    raise WorkspaceError(message, code="CHANGED")
 
 
-@contextlib.contextmanager
-def _unless_missing() -> Iterator[None]:
-    try:
-        yield
-    except WorkspaceError as error:
-        if error.code != "NOT_FOUND":
-            raise
+def _until_undisturbed(change: Callable[[], _T]) -> _T:
+    """An edit or an append suits any version of its file, so it is made again if another process got there first."""
+    for _ in range(_MAX_ATTEMPTS - 1):
+        with contextlib.suppress(ChangedError):
+            return change()
+    return change()
 
 
 def _encode_as(content: str, encoding: str) -> bytes:
@@ -164,16 +193,16 @@ def _encode_as(content: str, encoding: str) -> bytes:
         raise ToolArgsError(f"invalid arguments: content is not {encoding}: {error}") from None
 
 
-def edit_tool(root: Root) -> ToolDefinition:
+def edit_tool(workspace: Root) -> ToolDefinition:
     @tool(
-        claims=lambda args: Claims(writes=[root.resource(args["path"])], shared=True),
+        claims=lambda args: Claims(writes=[workspace.resource(args["path"])]),
         render=lambda args, value: (
             f"Edited {value['path']} ({value['replacements']:,} replacement{'s' * (value['replacements'] > 1)})."
         ),
         present_call=lambda args: _call_card("Edit", args),
         present_result=lambda args, result: None if result.is_error else _result_card("Edited", args),
     )
-    def edit_file(path: str, old: str, new: str, replace_all: bool = False) -> FileEdited:
+    def edit_file(context: ToolRunContext, path: str, old: str, new: str, replace_all: bool = False) -> FileEdited:
         """Replace exact text in a file. Nothing changes unless `old` occurs just once or `replace_all` is set.
 
         Args:
@@ -184,13 +213,21 @@ def edit_tool(root: Root) -> ToolDefinition:
         """
         if not old:
             raise ToolArgsError("invalid arguments: old must not be empty; write_file makes a whole file")
-        name = root.resolve(path)
-        with root.lock(name):
-            before = root.read(name)
-            decode(name, before)
+        root = workspace.for_call(context)
+        name = root.admit(path, changes=True)
+
+        def edit() -> FileEdited:
+            try:
+                before, version = root.read_version(name)
+            except WorkspaceError as error:
+                raise root.explained(error, name) from None
+            decode(name, checked_text(name, before))
             after, count = _replace(name, before, _encode(old), _encode(new), replace_all)
-            root.write(name, after)
-        return FileEdited(path=name, replacements=count)
+            Seen(root, context).note_change(name, version, root.write(name, after, version))
+            return FileEdited(path=name, replacements=count)
+
+        with root.lock(name):
+            return _until_undisturbed(edit)
 
     return edit_file
 

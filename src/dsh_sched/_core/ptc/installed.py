@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import stat
+import sysconfig
 
 from dsh_sandbox.wire import host_frame
 
@@ -45,6 +46,15 @@ class InstalledFiles:
         finally:
             os.close(descriptor)
         return host_frame(0, True, (piece, len(piece) == PIECE_BYTES))
+
+    @functools.cached_property
+    def loose_modules(self) -> list[str]:
+        """The modules that lie outside Python's own folders, as those of a project do."""
+        homes = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+        folders = (folder for folder in self._tree if not folder.startswith(homes))
+        return [
+            f"{folder}/{name}" for folder in folders for name in self._tree[folder] if name.endswith((".py", ".pyc"))
+        ]
 
     @functools.cached_property
     def _tree(self) -> dict[str, list[str]]:

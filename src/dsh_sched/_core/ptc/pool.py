@@ -47,6 +47,12 @@ class Sandbox:
         with contextlib.suppress(SandboxUnavailable):
             self._live_template()
 
+    @property
+    def loose_modules(self) -> list[str]:
+        """The files of a project that preloading has imported. They are known once the template has started."""
+        template = self._template
+        return template.installed.loose_modules if template is not None and self.config.preload else []
+
     def give_notice(self) -> None:
         """Wake the next spare while a program is being admitted. It is told nothing of the program."""
         if self._spares and self.backend.is_current():

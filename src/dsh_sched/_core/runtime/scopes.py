@@ -1,6 +1,7 @@
 """Scopes: the root that `open_runtime` yields, and the agents below it."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeGuard, overload
@@ -29,6 +30,7 @@ from ..tools.registry import RESERVED, RUN_CODE, Disposer, Layer, ToolPresentati
 from ..values.content import ContentBlock
 from ..values.json import thaw
 from ..values.results import ToolExecutionResult
+from .notes import Notes
 from .services import LogTarget, Services
 from .session import Session
 
@@ -71,6 +73,7 @@ class Scope:
         self._services = services
         self._site = site
         self._children: weakref.WeakSet[Agent] = weakref.WeakSet()
+        self._notes = Notes(services.notebook, site.path)
         site.scope = self
 
     @property
@@ -181,6 +184,16 @@ class Scope:
         if not errors or not all(isinstance(error, type) and issubclass(error, BaseException) for error in errors):
             raise TypeError(f"propagate takes one or more exception classes, not {errors!r}")
         return self._open_site().hooks.add(PROPAGATE, errors)
+
+    def reserve(self, path: str | os.PathLike[str], *, readable: bool = False) -> None:
+        """Keep a file or folder from the workspace tools of the whole runtime, for good, as its store and logs are.
+
+        The path may have ``*``, ``?`` and ``[...]``. With ``readable`` the tools may read it, and not change it.
+        """
+        given = os.path.abspath(path)
+        folder, leaf = os.path.split(given)
+        spellings = (given, os.path.join(os.path.realpath(folder), leaf), os.path.realpath(given))
+        self._services.reserve(spellings, readable=readable)
 
     def get(self, name: str) -> ToolDefinition | None:
         """The tool that a call by this name would run."""
@@ -387,6 +400,7 @@ class Agent(Scope):
             sibling = self._parent.agent(name, approver=site.approver, deps=site.deps, session=self._session_option)
             site.layer.copy_to(sibling._site.layer)
             site.hooks.copy_to(sibling._site.hooks)
+            sibling._notes.inherit(self._notes)
             if self._own_journal is not None:
                 self._own_journal.hold()
                 sibling._own_journal, sibling._site.journals = self._own_journal, site.journals
@@ -413,6 +427,14 @@ class Agent(Scope):
 def open_site_of(scope: Scope) -> Site:
     """For the parts of the library that add to a scope what users cannot."""
     return scope._open_site()
+
+
+def notes_of(scope: Scope) -> Notes:
+    return scope._notes
+
+
+def reserved_files_of(scope: Scope) -> tuple[tuple[str, bool], ...]:
+    return scope._services.reserved_files()
 
 
 def sandbox_layers(scope: Scope) -> list[str]:
