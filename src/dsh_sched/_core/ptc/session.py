@@ -19,7 +19,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 from dsh_sandbox.lossless import LARGE, is_large
-from dsh_sandbox.wire import encoded
+from dsh_sandbox.wire import decoded, encoded
 
 from ..backends.interface import Tasks
 from ..backends.threads import off_loop
@@ -142,6 +142,10 @@ class SessionState:
     @property
     def is_idle(self) -> bool:
         return self._users == 0
+
+    @property
+    def sources(self) -> list[str]:
+        return [decoded(step.head)["code"] for step in self._record.steps if step.is_program]
 
     # For the host.
 

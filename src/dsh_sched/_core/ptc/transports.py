@@ -12,8 +12,8 @@ from ..pipeline.execution import ToolExecution, ToolRunContext
 from ..pipeline.output import Remarked
 from ..stores.interface import RunBusyError, StoreError
 from ..tools.cards import GenericCallView
-from ..tools.definition import Arguments, ContentHook, ToolDefinition, ToolOutputDefinition, define_tool
-from ..tools.registry import RUN_CODE, SEARCH_TOOL, Layer
+from ..tools.definition import Arguments, ContentHook, ToolDefinition, ToolOutputDefinition, define_tool, masked_by
+from ..tools.registry import RUN_CODE, SEARCH_TOOL, Layer, Registry
 from ..values.content import ContentBlock, TextBlock, UserMessage
 from ..values.errors import ToolArgsError, ToolError
 from ..values.json import to_text
@@ -29,6 +29,7 @@ from .pool import SandboxUnavailable
 from .process import Process
 from .program import ATTEMPTS, Host, NeverStarted, Program, deployment_in
 from .session import ROLLED_BACK, Sessions, SessionState
+from .shown_source import SourceMasker
 from .sub_calls import Attachments
 
 _DESCRIPTION = (
@@ -75,14 +76,14 @@ class ReplayDivergedError(ToolError):
     code = "REPLAY_DIVERGED"
 
 
-def run_code_tool(host: Host) -> ToolDefinition:
+def run_code_tool(host: Host, registry: Registry) -> ToolDefinition:
     async def execute(arguments: Arguments, context: ToolRunContext) -> object:
         return await _execute(host, None, arguments, context)
 
-    return _run_code_definition(_DESCRIPTION, _PARAMETERS, execute, None)
+    return _run_code_definition(registry, _DESCRIPTION, _PARAMETERS, execute, None)
 
 
-def session_run_code_tool(sessions: Sessions) -> ToolDefinition:
+def session_run_code_tool(sessions: Sessions, registry: Registry) -> ToolDefinition:
     """The ``run_code`` of an agent that has a session."""
     host = sessions.host
 
@@ -97,7 +98,7 @@ def session_run_code_tool(sessions: Sessions) -> ToolDefinition:
         return [*result.content, TextBlock(ROLLED_BACK)] if was_cut_short else None
 
     description = f"{_DESCRIPTION} Its variables, functions and imports are kept for the next program."
-    return _run_code_definition(description, {**_PARAMETERS, "fresh": _FRESH}, execute, tell_of_abort)
+    return _run_code_definition(registry, description, {**_PARAMETERS, "fresh": _FRESH}, execute, tell_of_abort)
 
 
 def search_tool(catalogue_of: Callable[[Layer], Catalogue]) -> ToolDefinition:
@@ -115,12 +116,13 @@ def search_tool(catalogue_of: Callable[[Layer], Catalogue]) -> ToolDefinition:
 
 
 def _run_code_definition(
+    registry: Registry,
     description: str,
     parameters: dict[str, Any],
     execute: Callable[[Arguments, ToolRunContext], Awaitable[object]],
     finalize_content: ContentHook | None,
 ) -> ToolDefinition:
-    return define_tool(
+    definition = define_tool(
         name=RUN_CODE,
         description=description,
         parameters=parameters,
@@ -129,6 +131,7 @@ def _run_code_definition(
         present_call=lambda arguments: GenericCallView(arguments["description"], "execute", arguments["code"]),
         finalize_content=finalize_content,
     )
+    return masked_by(definition, SourceMasker(registry))
 
 
 async def _execute(host: Host, session: SessionState | None, arguments: Arguments, context: ToolRunContext) -> Remarked:
@@ -150,9 +153,12 @@ async def _execute(host: Host, session: SessionState | None, arguments: Argument
         if record is not None and record.past:  # It is half done, and a failure would end it for good.
             raise record.suspension(_why_not_resumed(error)) from None
         raise _refusal(config, error) from None
-    ending = outcome.ending
-    if durable is not None and ending is SUSPENDED:
+    if durable is not None and outcome.ending is SUSPENDED:
         raise durable.record.suspension()
+    registry = call_of(context.token).origin.site.layer.registry
+    if registry.has_secrets:
+        outcome = _with_masked_lines(outcome, SourceMasker(registry), [source, *(session.sources if session else ())])
+    ending = outcome.ending
     if outcome.pictures:
         context.defer_context(UserMessage(outcome.pictures, source=context.call_id))
     if isinstance(ending, Failed):
@@ -160,6 +166,16 @@ async def _execute(host: Host, session: SessionState | None, arguments: Argument
     value = {"logs": outcome.logs} | ({} if ending.result is None else {"result": ending.result})
     text = "\n".join([*outcome.logs, ending.shown]) if ending.shown else None
     return Remarked(value, "\n".join(outcome.remarks), outcome.figures, text)
+
+
+def _with_masked_lines(outcome: Outcome, masker: SourceMasker, sources: list[str]) -> Outcome:
+    """A traceback quotes lines of source, also those of a session's earlier programs, and a program may print one."""
+    ending = outcome.ending
+    detail = ending.detail if isinstance(ending, Failed) else ""
+    if not detail and not any("<program" in line for line in outcome.logs):
+        return outcome
+    detail, *logs = masker.mask_quotations([detail, *outcome.logs], sources)
+    return outcome._replace(logs=logs, ending=ending._replace(detail=detail) if isinstance(ending, Failed) else ending)
 
 
 async def _run_alone(host: Host, source: str, context: ToolRunContext, durable: DurableProgram | None) -> Outcome:

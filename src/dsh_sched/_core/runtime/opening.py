@@ -110,7 +110,7 @@ def _root_site(backend: Backend, services: Services, mode: ToolPresentationMode)
 
     registry = Registry(announce_change, lambda layer: services.catalogue(layer).is_abridged)
     for transport in (
-        run_code_tool(services.sessions.host),
+        run_code_tool(services.sessions.host, registry),
         search_tool(services.catalogue),
     ):
         registry.transports[transport.name] = transport

@@ -60,7 +60,7 @@ class Services:
     def add_session(self, layer: Layer, path: tuple[str, ...], session_id: str | None) -> SessionState:
         """Give the agent of this layer a session. With an id it is kept in the store."""
         if self._session_run_code is None:
-            self._session_run_code = session_run_code_tool(self.sessions)
+            self._session_run_code = session_run_code_tool(self.sessions, layer.registry)
         layer.transports = {**layer.transports, RUN_CODE: self._session_run_code}
         state = self.sessions.by_layer[layer] = SessionState(self.sessions, layer, path, session_id)
         return state

@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias, get_args
 
 import attrs
 
-from .definition import ToolDefinition, has_secrets
+from ..schema.secrets import Masker
+from .definition import ToolDefinition, has_secrets, masker_of
 
 ToolPresentationMode: TypeAlias = Literal["native", "ptc", "both"]
 Disposer: TypeAlias = Callable[[], None]
@@ -39,6 +40,7 @@ class Registry:
     is_abridged: Callable[["Layer"], bool]  # Whether a prompt leaves tools out, which must then be searched for.
     transports: dict[str, ToolDefinition] = attrs.Factory(dict)
     has_secrets: bool = False  # Whether any tool with secrets has ever been registered.
+    maskers: dict[str, dict[str, Masker]] = attrs.Factory(dict)  # Of all such tools, by name and then by declaration.
     lock: threading.RLock = attrs.Factory(threading.RLock)  # Any thread may make a change. Readers take no lock.
 
 
@@ -113,6 +115,8 @@ class Layer:
 
         A name that no tool has may be a misspelling of any.
         """
+        if name == RUN_CODE:
+            return [self.transports[name]] if self.registry.has_secrets else []
         layers = list(self._lineage())
         named = [tool for layer in layers if (tool := layer._tools.get(name)) is not None]
         if not named and name not in RESERVED:
@@ -137,7 +141,10 @@ class Layer:
         def add() -> None:
             if name in self._tools and name not in self._replaceable:
                 raise ValueError(f"tool {name!r} is already registered in this scope")
-            self.registry.has_secrets |= has_secrets(definition)
+            if has_secrets(definition):
+                declaration = repr((definition.parameters, definition.secret))
+                self.registry.maskers.setdefault(name, {})[declaration] = masker_of(definition)
+                self.registry.has_secrets = True
             self._tools[name] = definition
             self._replaceable -= {name}
 
