@@ -157,6 +157,7 @@ class _Child:
             raise TimeoutError
         try:
             if not (self._link.is_writing or self._has_ended):
+                self._link.send_last_printed()
                 self.end(encoded(("fail", "timeout", report.describe_position(frame))))
         finally:
             os._exit(EXIT_TIMEOUT)

@@ -54,6 +54,7 @@ class Link:
     def begin_program(self) -> None:
         """Each program of a session has limits and numbers of its own."""
         self._print_budget = self._settings["max_output_bytes"]
+        self._last_printed = bytearray()
         self._activity += 1
         self._takes_calls = True
         self._calls_made = 0
@@ -105,13 +106,25 @@ class Link:
         self.is_writing = False
 
     def print(self, text: str) -> None:
-        """Sent at once, so that it survives whatever ends the program. The host cuts what is past the cap."""
+        """Sent at once, so that it survives whatever ends the program. Past the cap only the end is kept, for later."""
+        half = self._settings["max_output_bytes"] // 2
         for start in range(0, len(text), _PRINT_CHUNK_CHARS):
-            if self._print_budget < 0:
-                return
             chunk = text[start : start + _PRINT_CHUNK_CHARS]
-            self._print_budget -= len(utf8(chunk))
-            self.send("print", chunk)
+            if self._print_budget >= 0:
+                self.send("print", chunk)
+            data = utf8(chunk)
+            self._print_budget -= len(data)
+            if self._print_budget < half:
+                self._last_printed += data
+                del self._last_printed[: max(0, len(self._last_printed) - half)]
+
+    def send_last_printed(self) -> None:
+        """A program has ended. If it printed too much, the host makes room for the end by cutting the middle."""
+        if self._print_budget < 0 and self._last_printed:
+            text, self._last_printed = self._last_printed.decode("utf-8", "ignore"), bytearray()
+            self.send("cut", -self._print_budget)
+            for start in range(0, len(text), _PRINT_CHUNK_CHARS):
+                self.send("print", text[start : start + _PRINT_CHUNK_CHARS])
 
     def call(self, name: str, arguments: object) -> asyncio.Future[Any]:
         """The future of ``(succeeded, outcome)``. A lone call goes out at once, others by the loop's next wait."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from . import pictures
+from . import notebook, pictures
 
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
@@ -58,7 +58,7 @@ UNTRAPPED_CHANGES = [
 ]
 
 NEEDS = {
-    "duckdb": Needs({"DUCKDB_JE_MALLOC_CONF": _LEAN_JEMALLOC}),
+    "duckdb": Needs({"DUCKDB_JE_MALLOC_CONF": _LEAN_JEMALLOC}, changes={"duckdb": notebook.widen_duckdb}),
     "joblib": Needs(
         {"JOBLIB_MULTIPROCESSING": "0"},
         changes={"joblib._parallel_backends": _set("ThreadingBackend.effective_n_jobs", lambda self, n_jobs: 1)},
@@ -66,17 +66,33 @@ NEEDS = {
     "matplotlib": Needs(
         {"MPLBACKEND": "agg", "MPL_IGNORE_SYSTEM_FONTS": "1"},
         ["matplotlib.pyplot", "matplotlib.backends.backend_agg"],
-        {"matplotlib.pyplot": _set("show", pictures.show_figures), "matplotlib.figure": _set("Figure.show", _show)},
+        {
+            "matplotlib.pyplot": _set("show", pictures.show_figures),
+            "matplotlib.figure": _set("Figure.show", _show),
+            "matplotlib.font_manager": notebook.tell_of_fonts_once,
+            "matplotlib._text_helpers": _set("warn_on_missing_glyph", notebook.tell_of_glyphs_once),
+        },
     ),
     "openpyxl": Needs(
         {"OPENPYXL_LXML": "False"}
     ),  # lxml would open its temporary files from C, which is not always trapped.
+    "pandas": Needs(changes={"pandas": notebook.widen_pandas}),
     "PIL": Needs(changes={"PIL.Image": _set("Image.show", _show)}),
-    "polars": Needs({"POLARS_MAX_THREADS": "1", "_RJEM_MALLOC_CONF": _LEAN_JEMALLOC}),
+    "plotly": Needs(changes={"plotly.io._renderers": _set("show", notebook.tell_of_plotly)}),
+    "polars": Needs(
+        {
+            "POLARS_MAX_THREADS": "1",
+            "_RJEM_MALLOC_CONF": _LEAN_JEMALLOC,
+            "POLARS_FMT_MAX_COLS": str(notebook.MAX_COLUMNS),
+            "POLARS_TABLE_WIDTH": "-1",
+        }
+    ),
     # Its other pools reserve more than a program's budget.
     "pyarrow": Needs(
         {"ARROW_DEFAULT_MEMORY_POOL": "system", "ARROW_IO_THREADS": "1", "JE_ARROW_MALLOC_CONF": _LEAN_JEMALLOC}
     ),
+    # Output has no descriptor to be captured, and a cache would be the first thing that it wrote in the workspace.
+    "pytest": Needs({"PYTEST_ADDOPTS": "--capture=sys -p no:faulthandler -p no:cacheprovider"}),
     # It looks in /proc/self/maps for thread pools to limit, and there are none.
     "threadpoolctl": Needs(changes={"threadpoolctl": _set("ThreadpoolController._load_libraries", lambda self: None)}),
 }

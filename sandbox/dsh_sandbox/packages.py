@@ -14,6 +14,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
+from . import own_code
 from .imports import after_import
 from .index import Index
 from .needs import NEEDS, ONE_THREAD, UNTRAPPED_CHANGES, VARIABLES
@@ -35,6 +36,7 @@ def load(preload: Sequence[str], paths: Iterable[str], standard: Iterable[str]) 
     index = Index()
     index.add_standard_library()
     os.environ.clear()
+    own_code.install()
     if preload:
         _load_packages(preload, index)
     for path in paths:
@@ -42,7 +44,8 @@ def load(preload: Sequence[str], paths: Iterable[str], standard: Iterable[str]) 
     # Where Python has no bytecode, as in many container images, each program would compile what it imports.
     uncompiled = [name for name in standard if not _has_bytecode(name)]
     _import_those_present([*_STANDARD_EXTENSIONS, *_COMMON, *uncompiled])
-    for name in os.environ.keys() - VARIABLES:
+    # matplotlib has listed its fonts by now, and with this set it would ignore those that a program adds.
+    for name in os.environ.keys() - (VARIABLES - {"MPL_IGNORE_SYSTEM_FONTS"}):
         del os.environ[name]
     roots = {path for path in sys.path if any(file.startswith(f"{path}/") for file in index.files)}
     sys.path[:] = [path for path in dict.fromkeys(sys.path) if path in roots]

@@ -1,9 +1,10 @@
-"""``show_image``, by which a program shows the model a picture."""
+"""``show_image``, by which a program shows the model a picture, and what becomes of matplotlib's open figures."""
 
 import binascii
 import io
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,9 @@ def media_type(data: bytes) -> str | None:
     if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
         return "image/webp"
     return next((kind for signature, kind in _SIGNATURES.items() if data.startswith(signature)), None)
+
+
+_seen: weakref.WeakSet[Any] = weakref.WeakSet()  # The figures that have been shown.
 
 
 class _Screen:
@@ -44,11 +48,30 @@ def show_image(data: Any) -> None:
 
 
 def show_figures(*args: object, **options: object) -> None:
-    """``pyplot.show``, as in a notebook: each open figure is shown, and closed."""
+    """``pyplot.show``, as in a notebook: the open figures are shown, and closed.
+
+    One that is blank, or that the model has already seen as it is now, is only closed.
+    """
     pyplot = sys.modules["matplotlib.pyplot"]
-    for number in pyplot.get_fignums():
-        show_image(pyplot.figure(number))
+    figures = [pyplot.figure(number) for number in pyplot.get_fignums()]
     pyplot.close("all")
+    # Every figure has its background for a child.
+    unseen = [each for each in figures if len(each.get_children()) > 1 and (each.stale or each not in _seen)]
+    room = MAX_PICTURES - _Screen.shown
+    for figure in unseen[:room]:
+        show_image(figure)
+    if unseen[room:]:
+        print(f"[{len(unseen) - room} more figures were not shown: a program may show {MAX_PICTURES} pictures.]")
+
+
+def show_what_is_open() -> None:
+    """A program has ended. As after a notebook's cell, no figure is left for the next to draw on."""
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if pyplot is not None and pyplot.get_fignums():
+        try:
+            show_figures()
+        except Exception as error:  # The program did not ask for this, and is not failed by it.
+            print(f"[A figure that was left open could not be shown: {type(error).__name__}: {error}]")
 
 
 def _bytes_of(data: Any) -> bytes:
@@ -63,6 +86,8 @@ def _bytes_of(data: Any) -> bytes:
     figure = getattr(data, "figure", data)  # DataFrame.plot gives axes.
     if hasattr(figure, "savefig"):
         figure.savefig(buffer, format="png", bbox_inches="tight")
+        figure.stale = False  # matplotlib sets it at the next change.
+        _seen.add(figure)
     elif hasattr(data, "save") and hasattr(data, "convert"):
         (data if data.mode in ("RGB", "L", "P") else data.convert("RGBA")).save(buffer, format="PNG")
     else:

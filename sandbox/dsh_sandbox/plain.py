@@ -10,6 +10,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import math
 import os
 import sys
 import uuid
@@ -32,7 +33,7 @@ def as_arguments(value: object) -> Any:
 
 
 def as_result(value: object) -> Any:
-    """Raises `NotJsonError`. A missing number becomes null."""
+    """Raises `NotJsonError`. A missing number becomes null, and an infinite one its name."""
     return _frozen(value, 1, None)
 
 
@@ -63,6 +64,8 @@ def _plain(value: Any, depth: int, missing: object) -> Any:
     if isinstance(value, enum.Enum):
         return _plain(value.value, depth, missing)
     if isinstance(value, float):
+        if math.isinf(value) and missing is None:
+            return "Infinity" if value > 0 else "-Infinity"
         return float(value) if value == value else missing
     if isinstance(value, decimal.Decimal):
         return missing if value.is_nan() else str(value)

@@ -49,8 +49,9 @@ class Refused(Exception):
 
 
 class _Policy(RestrictingNodeTransformer):
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library, *, is_module: bool = False) -> None:
         super().__init__()
+        self._is_module = is_module
         self._library = library
         self._bound: set[str] = set()
         self._suspects: list[tuple[ast.Name, str]] = []
@@ -87,7 +88,7 @@ class _Policy(RestrictingNodeTransformer):
             case ast.Import(names=aliases) if not guarded:
                 for alias in aliases:
                     self._check_import(node, alias.name)
-            case ast.ImportFrom(module=module, level=level) if not guarded:
+            case ast.ImportFrom(module=module, level=level) if not guarded and not (level and self._is_module):
                 self._check_import(node, "." * level + (module or ""))
             case ast.Name(id=name) | ast.arg(arg=name):
                 self._bound.add(name)
@@ -107,6 +108,14 @@ def check(tree: ast.AST, library: Library, kept: Container[str]) -> None:
     policy.check(tree, kept)
     if policy.errors:
         raise Refused("\n".join(dict.fromkeys(policy.errors[:20])))
+
+
+def check_module(tree: ast.AST, library: Library) -> None:
+    """The same check of a module of the workspace. It raises `ImportError`."""
+    policy = _Policy(library, is_module=True)
+    policy.check(tree, ())
+    if policy.errors:
+        raise ImportError("\n".join(dict.fromkeys(policy.errors[:20])))
 
 
 def checked_getattr(owner: object, name: str, /, *default: object) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 from . import identity
 from .bindings import ToolCallError, spelled
 from .graft import is_program
+from .own_code import is_own
 from .policy import Refused
 from .wire import MAX_FAILURE_CHARS
 
@@ -53,7 +54,7 @@ def describe(error: BaseException, *, in_session: bool) -> str:
         error.text = linecache.getline(str(error.filename), error.lineno or 0)
     summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
     for part in _parts(summary):
-        part.stack[:] = [frame for frame in part.stack if is_program(frame.filename)]
+        part.stack[:] = [frame for frame in part.stack if is_own(frame.filename)]
     text = "".join(summary.format()).rstrip()
     if origins := dict.fromkeys(_origins(error)):
         return _cut("\n".join([text, *origins]))
@@ -75,7 +76,7 @@ def describe_value(value: object, limit: int) -> str:
 
 
 def describe_position(frame: FrameType | None) -> str:
-    frames = [(f, line) for f, line in traceback.walk_stack(frame) if is_program(f.f_code.co_filename)]
+    frames = [(f, line) for f, line in traceback.walk_stack(frame) if is_own(f.f_code.co_filename)]
     stack = "".join(traceback.StackSummary.extract(reversed(frames)).format())
     return _cut(stack and f"Traceback (most recent call last):\n{stack}".rstrip())
 

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from . import bindings, files, graft, identity, pictures, policy, report
+from . import bindings, files, graft, identity, notebook, own_code, pictures, policy, report
 from .library import Library
 from .link import LimitExceeded, Link
 from .loop import ProgramLoop
@@ -42,6 +42,7 @@ class Run:
         self._builtins |= {
             **given,
             "print": bindings.print,
+            "display": notebook.display,
             "show_image": pictures.show_image,
             "exit": sys.exit,
             "quit": sys.exit,
@@ -135,18 +136,25 @@ class Run:
             return self._with_files_finished(encoded(("done", 0)))
         kind = "memory" if report.is_out_of_memory(error) else "exception"
         text = report.describe(error, in_session=self._place is not None)
-        lost = self._finish_files(failed=True)
+        lost = self._finish(failed=True, has_memory=kind != "memory")
         return encoded(("fail", kind, f"{lost}\n{text}" if lost else text))
 
     def _with_files_finished(self, payload: bytes) -> bytes:
-        lost = self._finish_files(failed=False)
+        lost = self._finish(failed=False)
         return encoded(("fail", "exception", f"{lost}\nThe rest of the program did run.")) if lost else payload
 
-    def _finish_files(self, *, failed: bool) -> str:
+    def _finish(self, *, failed: bool, has_memory: bool = True) -> str:
+        """Deal with what the program has left open, and say which of its writes were lost."""
+        # In a session that version 0.1.0 recorded, the next program may go on with a figure.
+        if has_memory and (self._link.tape is None or self._link.tape.old is None):
+            self.is_showing = True
+            pictures.show_what_is_open()
+            self.is_showing = False
         if self._place is not None:  # A commit in the session's next program would succeed, and keep nothing.
             for path in files.uncommitted_databases():
                 self._link.print(f"[The open transaction on {path} was rolled back: commit in the same program.]\n")
-        return files.finish(graft.is_program, failed=failed)
+        self._link.send_last_printed()
+        return files.finish(own_code.is_own, failed=failed)
 
     def _call_blocking(self, name: str, arguments: object) -> tuple[bool, Any]:
         try:
@@ -158,6 +166,8 @@ class Run:
         """Set up what is each program's own."""
         self._caller.begin_program()
         pictures.attach(self._link.send)
+        notebook.begin_program()
+        own_code.begin_program(self._check_module, self._builtins)
         output = self._output
         vars(sys).update(stdout=output, stderr=output, __stdout__=output, __stderr__=output, argv=[graft.FILENAME])
 
@@ -174,8 +184,12 @@ class Run:
             graft.pin_classes(tree)
         return graft.compile_program(tree, self._filename, keep_all=self._place is not None)
 
+    def _check_module(self, tree: ast.Module) -> None:
+        if self._library is not None:
+            policy.check_module(tree, self._library)
+
     def _show(self, value: object) -> None:
-        if value is None:
+        if value is None or notebook.show_if_picture(value):
             return
         self.is_showing = True
         # What a __repr__ prints would become part of the run's value.

@@ -4,7 +4,7 @@ A frame is a length and a payload. The child's payloads are JSON arrays, which t
 
     ["ready", layers, pid, cpu_ns]   ["unavailable", why]   ["print", text]   ["call", id, name, arguments]
     ["cancel", id]        ["unfinished", text]   ["done", unsent] or ["done", unsent, result]   ["fail", kind, text]
-    ["shown", text]       ["notes", notes]   ["waiting", replies_taken]   ["image", base64]
+    ["shown", text]       ["notes", notes]   ["waiting", replies_taken]   ["image", base64]   ["cut", bytes]
     ["list", folder]      ["read", path, offset]    ["access"]
 
 The host sends ``()`` as notice that a program may be coming, then ``(source,)`` or ``(step,)``, then

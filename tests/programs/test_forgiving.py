@@ -160,7 +160,7 @@ async def test_the_refusal_of_compile_names_ast_parse(bench):
 @shared
 async def test_the_prompt_tells_beforehand_what_is_shown_and_what_is_refused(bench):
     prompt = " ".join(bench.scope.sdk_prompt().replace("#", "").split())
-    for words in ("last expression", "dates, sets and dataclasses", "no eval, exec or compile", "or .py file"):
+    for words in ("last expression", "dates, sets and dataclasses", "no eval, exec or compile", "no other package"):
         assert words in prompt
 
 

@@ -62,7 +62,7 @@ def test_a_bad_setting_is_refused_by_name(options):
         ("async def f(): bytes(2**30)\nasync with asyncio.TaskGroup() as g: g.create_task(f())", "memory"),
         ("return {print}", "invalid-output"),
         ("return {1: 2, '1': 3}", "invalid-output"),
-        ("return [float('inf')]", "invalid-output"),
+        ("return [1j]", "invalid-output"),
         ("return tools.echo()", "invalid-output"),
         ("v = []; v.append(v); return v", "invalid-output"),
         (NESTED.format(129) + "return v", "invalid-output"),
@@ -131,18 +131,25 @@ async def test_a_result_too_deep_to_sit_in_the_value_is_invalid_output(bench):
 
 
 @pytest.mark.parametrize(
-    ("code", "kept"),
+    ("code", "start", "left_out", "end"),
     [
-        ("print('x' * 10**6)", ["x" * 1000]),
-        ("print('€' * 400)", ["€" * 333]),
-        ("for _ in range(20_000): print('abc')", ["abc"] * 250),
+        ("print('x' * 10**6 + '!')", ["x" * 500], "999,002", ["x" * 498 + "!"]),
+        ("print('€' * 400)", ["€" * 166], "201", ["€" * 166]),
+        ("for n in range(10_000): print(f'{n:04}')", range(100), "49,000", range(9_900, 10_000)),
     ],
     ids=["long", "wide", "many"],
 )
 @shared
-async def test_prints_past_the_cap_are_cut_with_a_marker_and_the_program_goes_on(bench, code, kept):
+async def test_prints_past_the_cap_keep_both_ends_and_the_program_goes_on(bench, code, start, left_out, end):
     result = await bench.run(f"{code}\nreturn 'end'")
-    assert result.value == {"logs": [*kept, "[output truncated: the limit is 1,000 bytes]"], "result": "end"}
+    lines = [*start, f"[{left_out} bytes are left out here: the limit is 1,000]", *end]
+    assert result.value == {"logs": [f"{line:04}" for line in lines], "result": "end"}
+
+
+@pytest.mark.parametrize("ending", ["1 / 0", "while True: pass"])
+@shared
+async def test_the_end_of_long_prints_is_kept_when_the_program_fails(bench, ending):
+    assert "\nthe total" in (await bench.run(f"print('x' * 5000)\nprint('the', 'total')\n{ending}")).text
 
 
 @shared

@@ -74,7 +74,7 @@ async def test_mbpp_programs_pass_their_own_assertions(bench):
         ("import numpy as np", "json"),
         ("from urllib.request import urlopen", "urllib.parse"),
         ("from urllib import request", "urllib.parse"),
-        ("from pricing import discount", "copy the code that you need"),
+        ("from pricing import discount", "These can be imported"),
         ("from . import sibling", "These can be imported"),
         ("from pathlib import Path; Path('x').exists()", "use tools"),
         ("import os; os.listdir('.')", "use tools"),

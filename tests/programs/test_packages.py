@@ -13,7 +13,8 @@ import trio
 
 from dsh_sched import SandboxConfig
 from dsh_sched._core.ptc.config import WithoutLanguageLayer
-from programs.bench import kind_of, linux_only, open_bench, samples, shared
+from dsh_sched.workspace import workspace_tools
+from programs.bench import kind_of, linux_only, open_bench, program, samples, shared
 from programs.comparison import PACKAGES, differences
 
 QUICK = {title: source for title, source in samples("packages.txt").items() if title.endswith("(quick)")}
@@ -255,3 +256,69 @@ async def test_a_failed_start_quotes_its_cause(python_that_needs_a_library):
         result = await bench.run("return 1")
     assert kind_of(result) == "sandbox-unavailable"
     assert "code 127: libpython.so: cannot open shared object file" in result.text
+
+
+@pytest.mark.parametrize(
+    "table", ["pd.DataFrame(row)", "pl.DataFrame(row)", "duckdb.from_df(pd.DataFrame(row))"], ids=lambda code: code[:2]
+)
+@shared
+async def test_a_wide_table_is_printed_whole(bench, table):
+    names = [f"a_long_column_name_{number:02}" for number in range(30)]
+    code = f"import duckdb, pandas as pd, polars as pl\nrow = dict.fromkeys({names}, [1])\nprint({table})"
+    lines = (await bench.run(code)).value["logs"]
+    assert any(all(name in line for name in names) for line in lines)
+
+
+@shared
+async def test_an_infinite_cell_is_named_in_a_result_and_refused_in_an_argument(bench):
+    code = "import pandas as pd\nratios = pd.Series([1, -1, 0]) / 0\n"
+    assert await bench.value(f"{code}return ratios") == ["Infinity", "-Infinity", None]
+    assert "INVALID_ARGS" in (await bench.run(f"{code}await tools.echo(value=ratios[0])")).text
+
+
+@shared
+async def test_figures_are_shown_as_in_a_notebook(bench):
+    agent = bench.scope.agent("kept", session=True)
+    counts = {
+        "import matplotlib.pyplot as plt\nplt.rc('figure', figsize=(1, 1))\nplt.plot([1]);": 1,
+        "assert not plt.get_fignums()\nplt.figure();": 0,
+        "fig, axes = plt.subplots()\nfig.show()\nplt.show()\nplt.show()": 1,
+        "fig, axes = plt.subplots()\nfig.show()\naxes.plot([1]);": 2,
+        "plt.plot([1])\nplt.show()\nplt.plot([2])\nassert len(plt.gca().lines) == 1\nplt.close()": 1,
+        "axes.plot([2])\nfig": 1,
+        "display(plt.subplots()[0], 1)": 1,
+    }
+    for code, count in counts.items():
+        result = await agent.execute(program(code))
+        assert (result.is_error, len(pictures_of(result))) == (False, count), code
+
+
+@shared
+async def test_a_font_of_the_workspace_is_used_and_one_that_is_absent_gets_one_note(bench, tmp_path):
+    from fontTools.ttLib import TTFont
+
+    font = TTFont(Path(importlib.util.find_spec("matplotlib").origin).parent / "mpl-data/fonts/ttf/cmr10.ttf")
+    for record in font["name"].names:
+        record.string = "House"
+    font.save(tmp_path / "house.ttf")
+    for definition in workspace_tools(tmp_path, files=True):
+        bench.scope.register(definition)
+    code = """
+        import matplotlib.pyplot as plt, PIL.ImageFont
+        from matplotlib import font_manager
+        font_manager.fontManager.addfont("house.ttf")
+        plt.title("a", family="House")
+        plt.xlabel("b", family="Absent")
+        plt.ylabel("中文")
+        plt.show()
+        return [font_manager.findfont("House"), PIL.ImageFont.truetype("house.ttf").getname()[0]]
+    """
+    value = (await bench.run(code)).value
+    assert value["result"] == ["/workspace/house.ttf", "House"]
+    assert sorted(("Absent" in line, "boxes" in line) for line in value["logs"]) == [(False, True), (True, False)]
+
+
+@shared
+async def test_a_plotly_figure_gets_a_note(bench):
+    result = await bench.run("import plotly.graph_objects as go\nfig = go.Figure()\nfig.show()\nfig")
+    assert result.text.count("write_html") == 1

@@ -151,6 +151,11 @@ class _Copy(RawFile):
                 self.content.close()
 
 
+class _NullDevice(RawFile):
+    def write(self, data: Any) -> int:
+        return memoryview(data).nbytes
+
+
 def duplicate(file: RawFile) -> int:
     return hold(_Copy(file._original if isinstance(file, _Copy) else file))
 
@@ -218,6 +223,8 @@ def open_file(
 
 def _open_raw(given: Any, flags: int, mode: int) -> RawFile:
     place, path = TREE.locate(given)
+    if path == os.devnull:
+        return _NullDevice(Content(), flags)
     if flags & os.O_DIRECTORY or (flags & os.O_CREAT and os.fsdecode(given).endswith("/")):
         raise failure(errno.EISDIR, path)
     return RawFile(place.open(path, flags, mode), flags)

@@ -25,17 +25,21 @@ def install(memory_mb: int) -> None:
     mappings.install()
     traps.install(calls.table(memory_mb))
     # A package's thread may come to read a file while the program prints, or calls a tool.
-    Link.exchange = _unless_tasks_are_ready(Link.exchange)  # type: ignore[method-assign]
+    for name in ("exchange", "take_turn"):
+        setattr(Link, name, _unless_tasks_are_ready(getattr(Link, name)))
     for name, method in list(vars(Link).items()):
         if inspect.isfunction(method) and not name.startswith("_"):
             setattr(Link, name, _one_at_a_time(method))
 
 
 def _unless_tasks_are_ready(exchange: Callable[..., Any]) -> Callable[..., Any]:
-    """Since the loop chose to wait, another thread may have taken the reply that it waits for, with its own."""
+    """Since the loop chose to wait, another thread may have taken the reply that it waits for, with its own.
 
-    def exchange_or_poll(link: Link, timeout: float | None, *more: Any) -> Any:
-        return exchange(link, 0 if getattr(asyncio._get_running_loop(), "_ready", None) else timeout, *more)
+    The first argument of ``exchange`` says how long to wait, or whether to, so 0 makes it a poll.
+    """
+
+    def exchange_or_poll(link: Link, waits: object, *more: Any) -> Any:
+        return exchange(link, 0 if getattr(asyncio._get_running_loop(), "_ready", None) else waits, *more)
 
     return exchange_or_poll
 

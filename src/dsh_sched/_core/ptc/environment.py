@@ -7,10 +7,10 @@ from ..tools.definition import ToolDefinition
 from .config import SandboxConfig
 from .preload import modules_of
 
-_NO_FILES = "/tmp is private. Other files, the network, processes and threads are out of reach, except through tools."
+_NO_FILES = "/tmp is private. Other files, the network and processes are out of reach, except through tools."
 _FILES = (
-    "The working directory is /workspace{}: open, pathlib, shutil, sqlite3 and packages work there as usual. "
-    "/tmp is private. There are no other files, and no network, processes or threads, except through tools."
+    "The working directory is /workspace{}: open, pathlib, shutil, sqlite3 and packages work there as usual, and its "
+    ".py files can be imported. /tmp is private. There are no other files, network or processes, except through tools."
 )
 
 
@@ -32,8 +32,8 @@ def describe_environment(tools: Mapping[str, ToolDefinition], config: SandboxCon
     access = file_access(tools)
     charts = "`plt.show()` shows you a chart, and " if any(name.startswith("matplotlib") for name in modules) else ""
     return [
-        f"You can import most of the standard library{packages}; no other package or .py file. "
-        "There is no eval, exec or compile; ast.parse checks syntax.",
+        f"You can import most of the standard library{packages}; no other package. "
+        "There is no eval, exec or compile; ast.parse checks syntax. Thread pools run their work in turn.",
         _NO_FILES if access == "none" else _FILES.format(" (read-only)" * (access == "read")),
         f"{charts}`show_image(bytes_or_path)` shows you a picture.",
         f"A program has {config.cpu_ms / 1000:g} s of CPU time, {config.wall_ms / 1000:g} s in all, "

@@ -37,6 +37,12 @@ class Printed(NamedTuple):
     text: str
 
 
+class Cut(NamedTuple):
+    """The program printed too much, by this many bytes. The prints that follow are the end of it all."""
+
+    left_out: int
+
+
 class Called(NamedTuple):
     number: int
     name: str
@@ -88,6 +94,7 @@ class Failed(NamedTuple):
 Frame: TypeAlias = (
     Ready
     | Printed
+    | Cut
     | Called
     | Cancelled
     | Unfinished
@@ -112,6 +119,7 @@ class FrameParser:
         self.is_ready = is_ready
         self.has_spoken = False  # Whether there has been a frame from the program itself.
         self.print_budget = config.max_output_bytes
+        self._is_cut = False
         self._told_of_unfinished = False
         self._shown = ""
         self._pictures = 0
@@ -129,6 +137,10 @@ class FrameParser:
     @property
     def is_between_frames(self) -> bool:
         return not self._buffer
+
+    @property
+    def _may_cut(self) -> bool:
+        return self.print_budget < 0 and not self._is_cut
 
     def feed(self, data: bytes) -> Iterator[Frame]:
         buffer = self._buffer
@@ -186,6 +198,9 @@ class FrameParser:
                 return Called(number, name, freeze(arguments, 0))
             case ["print", str(text)] if text and self.print_budget >= 0:
                 return Printed(self._within_budget(text))
+            case ["cut", count] if type(count) is int and 0 < count < 2**63 and self._may_cut:
+                self._is_cut, self.print_budget = True, self._config.max_output_bytes // 2
+                return Cut(count)
             case ["cancel", number] if type(number) is int:
                 if not 0 < number <= self._last_number or number in self._cancelled:
                     raise ProtocolError("a cancellation has a forged or repeated id")

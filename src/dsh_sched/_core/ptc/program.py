@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import attrs
 
-from dsh_sandbox.wire import EXIT_MEMORY, EXIT_STUCK, EXIT_TIMEOUT, Step, host_frame
+from dsh_sandbox.wire import EXIT_MEMORY, EXIT_STUCK, EXIT_TIMEOUT, Step, host_frame, utf8
 
 from ..backends.interface import CancelScope
 from ..backends.threads import off_loop
@@ -24,6 +24,7 @@ from .durable import STOPPED, SUSPENDED, DurableProgram
 from .frames import (
     Called,
     Cancelled,
+    Cut,
     Done,
     Failed,
     Frame,
@@ -282,6 +283,10 @@ class Program:
     def _note(self, frame: Frame, sub_calls: SubCalls | None) -> None:
         if isinstance(frame, Printed):
             self._printed.append(frame.text)
+        elif isinstance(frame, Cut):
+            limit = self._host.sandbox.config.max_output_bytes
+            start = utf8("".join(self._printed))[: limit - limit // 2].decode("utf-8", "ignore").removesuffix("\n")
+            self._printed = [f"{start}\n[{frame.left_out:,} bytes are left out here: the limit is {limit:,}]\n"]
         elif isinstance(frame, Ready):
             self._process.greeted(frame)
             self._clock.start()
