@@ -19,6 +19,14 @@ def launcher():
             parent.kill()
 
 
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A home folder, in which sign-ins are kept."""
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
 @pytest.fixture(params=WIRES)
 def remote(request, tmp_path, launcher):
     server = Remote(tmp_path, request.param, launcher)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import anyio
 import mcp_types as types
-from mcp import MCPError
+from mcp import MCPError, UrlElicitationRequiredError
 from mcp.server import NotificationOptions, Server
 from mcp.server.runner import serve_loop
 from mcp.server.stdio import stdio_server
@@ -33,7 +33,8 @@ async def list_tools(ctx, params):
     tools = json.loads((folder / "tools.json").read_text())
     start = int(params.cursor) if params and params.cursor else 0
     page = [types.Tool.model_validate(tool) for tool in tools[start : start + 300]]
-    return types.ListToolsResult(tools=page, next_cursor=str(start + 300) if tools[start + 300 :] else None)
+    cursor = str(start + 300) if tools[start + 300 :] else None
+    return types.ListToolsResult(tools=page, next_cursor=cursor, ttl_ms=1 if (folder / "short-ttl").exists() else 0)
 
 
 async def call_tool(ctx, params):
@@ -54,6 +55,13 @@ async def call_tool(ctx, params):
             except anyio.get_cancelled_exc_class():
                 note("cancelled")
                 raise
+        case "poll" if int(params.request_state or 0) < arguments["rounds"]:
+            return types.InputRequiredResult(request_state=str(int(params.request_state or 0) + 1))
+        case "ask":
+            asked = types.ElicitRequest.model_validate({"params": arguments["params"]})
+            if era == "2025":
+                raise UrlElicitationRequiredError([asked.params])
+            return types.InputRequiredResult(input_requests={"q": asked})
         case "hang":
             time.sleep(600)
         case "die":

@@ -42,7 +42,7 @@ ENTRIES = {
         remote("${env:KEY}", type="http", gallery=True, version="1.0.0"),
     ),
     "Claude Code": ({**LOCAL, "alwaysLoad": True}, remote("${KEY}", type="http", oauth={}, headersHelper="x.sh")),
-    "Cursor": ({"command": "x", "args": ["-v"], "envFile": ".env"}, remote("${env:KEY}", auth={"CLIENT_ID": "1"})),
+    "Cursor": ({"command": "x", "args": ["-v"], "envFile": ".env"}, remote("${env:KEY}", auth={})),
     "Windsurf": ({**LOCAL, "disabled": False}, remote("${file:~/token}", "serverUrl")),
     "Zed": ({**LOCAL, "source": "custom", "enabled": True, "remote": False}, remote("k", timeout=60)),
     "older Zed": ({"command": {"path": "x", "args": ["-v"], "env": {"KEY": "k"}}, "settings": {}}, remote("k")),
@@ -127,8 +127,25 @@ def test_an_entry_that_cannot_be_used_costs_only_itself(caplog, entry, words, is
         assert parse_servers({"bad": entry}) == {}
 
 
+@pytest.mark.parametrize(
+    ("written", "oauth"),
+    [
+        (
+            {"oauth": {"clientId": "1", "callbackPort": 81}},
+            {"client_id": "1", "redirect_uri": "http://localhost:81/callback"},
+        ),
+        ({"auth": {"CLIENT_ID": "1", "CLIENT_SECRET": "${NONE:-s}"}}, {"client_id": "1", "client_secret": "s"}),
+        ({"oauth": {"enabled": True, "scope": "read list"}}, {"scopes": ("read", "list")}),
+        ({"scopes": ["read"]}, {"scopes": ("read",)}),
+    ],
+)
+def test_a_sign_in_keeps_the_client_and_the_scopes_that_were_written(written, oauth, caplog):
+    assert parse_servers({"s": {"url": URL, **written}}) == {"s": ServerConfig(url=URL, oauth=oauth)}
+    assert caplog.messages == []
+
+
 def test_a_sign_in_that_we_cannot_do_is_pointed_out(caplog):
-    assert parse_servers({"s": {"url": URL, "oauth": {"clientId": "1"}}}) == {"s": ServerConfig(url=URL)}
+    assert parse_servers({"s": {"url": URL, "headersHelper": "x.sh"}}) == {"s": ServerConfig(url=URL)}
     assert "put a token in 'headers'" in caplog.text
 
 

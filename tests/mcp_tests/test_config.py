@@ -42,7 +42,7 @@ def test_an_entry_means_what_it_means_to_other_clients(entry, fields, monkeypatc
         ({"comand": "x"}, "unknown key 'comand'; did you mean 'command'?"),
         ({"URL": URL}, "did you mean 'url'?"),
         ({"command": "x", "disable": True}, "did you mean 'disabled'?"),
-        ({"command": "x", "oauth": {}}, "the keys are command, args"),
+        ({"command": "x", "zzz": {}}, "the keys are command, args"),
         ({}, "exactly one of 'command'"),
         ({"command": "x", "url": URL}, "exactly one of 'command'"),
         ("x --stdio", "must be a table"),
@@ -105,4 +105,4 @@ def test_reading_a_config_does_not_load_the_sdk():
 
 
 def test_the_exported_names():
-    assert mcp.__all__ == ["ServerConfig", "mount", "parse_servers", "serve"]
+    assert mcp.__all__ == ["ServerConfig", "login", "logout", "mount", "parse_servers", "serve"]

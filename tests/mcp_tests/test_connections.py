@@ -70,7 +70,7 @@ async def test_a_hung_server_times_out_and_is_replaced(remote):
         assert is_alive(second["pid"])
 
 
-async def test_each_server_that_is_down_is_reported_with_its_cause_and_spoils_nothing():
+async def test_each_server_that_is_down_is_reported_with_its_cause_and_spoils_nothing(home):
     class Refuser(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers["content-length"]))
@@ -90,7 +90,7 @@ async def test_each_server_that_is_down_is_reported_with_its_cause_and_spoils_no
         async with open_runtime() as scope, mount(scope, servers) as problems:
             assert not (await call(scope, "healthy__t")).is_error
         refuser.shutdown()
-    causes = ["its arguments go in 'args'", "exited", "within 200 ms", "ConnectError", "HTTP 401"]
+    causes = ["its arguments go in 'args'", "exited", "within 200 ms", "ConnectError", "dsh-sched login"]
     for name, cause, problem in zip(list(servers)[:-1], causes, problems, strict=True):
         assert repr(name) in problem and cause in problem and "secret" not in problem
 

@@ -3,9 +3,11 @@
 import contextlib
 import http.server
 import json
+import math
 import threading
 
 import anyio
+import httpx2
 import pytest
 
 from dsh_sched import AbortSignal, ToolCall, aio, open_runtime
@@ -110,3 +112,16 @@ async def test_a_wrong_path_is_reported_with_its_status(remote):
     async with remote.mounted(url=f"http://127.0.0.1:{remote.port}/wrong"):
         (problem,) = remote.problems
     assert "HTTP 404" in problem
+
+
+@pytest.mark.parametrize("remote", ["http-2025"], indirect=True)
+async def test_calls_that_meet_a_forgotten_session_run_once_in_a_new_one(remote, monkeypatch):
+    monkeypatch.setattr("dsh_sched.mcp._connection._SESSION_TRUSTED_SECONDS", math.inf)  # No probe finds it out first.
+    async with remote.mounted(parallel=True) as scope:
+        await call(scope, "s__act")
+        session = remote.events("call")[0]["headers"]["mcp-session-id"]
+        async with httpx2.AsyncClient() as http:
+            (await http.delete(remote.config().url, headers={"mcp-session-id": session})).raise_for_status()
+        batch = await scope.run_batch([ToolCall("", "s__act", {"n": n}) for n in range(3)])
+    assert [code_of(result) for result in batch.results] == [None] * 3
+    assert sorted(event["arguments"]["n"] for event in remote.events("call")[1:]) == [0, 1, 2]

@@ -289,3 +289,47 @@ async def test_only_the_config_makes_a_tool_idempotent(remote):
     async with remote.mounted(idempotent=["named", "misspelt"]) as scope:
         assert [scope.get(name).idempotent for name in ("s__named", "s__hinted")] == [True, False]
         assert remote.problems == ["MCP server 's': its config names 'misspelt', but it has no such tool"]
+
+
+async def test_a_null_in_place_of_an_empty_keyword_mounts_and_the_rest_of_the_schema_holds():
+    inner = {"type": "object", "properties": [], "required": None}
+    properties = {"required": {"const": None, "enum": None}, "rows": {"type": "array", "items": {"anyOf": [inner]}}}
+    tool = {"name": "t", "inputSchema": {"type": "object", "properties": properties, "required": None}}
+    tools = [
+        tool | {"outputSchema": inner},
+        {"name": "bare", "inputSchema": {"properties": None}, "outputSchema": None},
+    ]
+    server = odd_server({"tools/list": {"tools": tools}, "tools/call": {"structuredContent": {}}})
+    async with open_runtime() as scope, mount(scope, {"s": server}) as problems:
+        assert problems == []
+        results = [await call(scope, "s__t", **given) for given in ({"rows": [{}]}, {"required": 1}, {"rows": [1]})]
+    assert [code_of(result) for result in results] == [None, "INVALID_ARGS", "INVALID_ARGS"]
+
+
+@pytest.mark.parametrize("remote", ["stdio-2026"], indirect=True)
+async def test_a_list_whose_time_has_run_out_is_read_again_with_no_notice(remote):
+    (remote.folder / "short-ttl").touch()
+    async with remote.mounted() as scope:
+        for name in ("second", "third"):  # Subscribing reads the list once more too.
+            remote.offer(spec(name))
+            await until(lambda name=name: scope.get(f"s__{name}"))
+        assert [schema.name for schema in scope.schemas()] == ["s__third"]
+
+
+@pytest.mark.parametrize("remote", ["stdio-2026"], indirect=True)
+async def test_a_server_may_ask_to_be_called_again_for_as_long_as_the_timeout_allows(remote):
+    async with remote.mounted() as scope:
+        assert not (await call(scope, "s__act", do="poll", rounds=11)).is_error
+    async with remote.mounted(timeout_ms=200) as scope:
+        assert code_of(await call(scope, "s__act", do="poll", rounds=1000)) == "TOOL_TIMEOUT"
+
+
+@pytest.mark.parametrize("remote", ["stdio-2025", "stdio-2026"], indirect=True)
+async def test_a_request_for_input_fails_the_call_with_a_code_and_the_address_to_open(remote):
+    page = {"mode": "url", "message": "Link your account.", "url": "https://example.com/link?a=1", "elicitationId": "1"}
+    form = {"message": "Which one?", "requestedSchema": {"type": "object", "properties": {}}}
+    async with remote.mounted() as scope:
+        for params in [page] if remote.era == "2025" else [page, form]:
+            result = await call(scope, "s__act", do="ask", params=params)
+            assert code_of(result) == "MCP_INPUT_REQUIRED"
+            assert params["message"] in result.text and params.get("url", "") in result.text

@@ -22,9 +22,10 @@ from dsh_sched import (
     open_runtime,
     tool,
 )
+from dsh_sched.mcp import mount
 from dsh_sched.mcp._server import serve_streams
 from dsh_sched.policies import permissions
-from mcp_tests.rig import program
+from mcp_tests.rig import odd_server, program, spec
 
 both_eras = pytest.mark.parametrize("era", ["legacy", "auto"])
 
@@ -368,3 +369,19 @@ async def test_a_flood_of_progress_after_an_approval_ends_with_its_last_report(e
             assert not (await client.call_tool("count", {}, progress_callback=reports_to(heard))).is_error
             await wait_all_tasks_blocked()
     assert sorted(done for done, _, _ in heard) == list(range(9_901, 10_001))
+
+
+@both_eras
+async def test_a_mounted_tool_keeps_its_title_and_hints(era):
+    hints = {"readOnlyHint": True, "destructiveHint": False, "idempotentHint": True, "openWorldHint": False}
+    server = odd_server({"tools/list": {"tools": [spec("a", title="Look", annotations=hints), spec("b")]}})
+    async with open_runtime() as scope, mount(scope, {"s": server}), client_of(scope, era) as client:
+        hinted, plain = (await client.list_tools()).tools
+    assert (hinted.title, hinted.annotations.model_dump(by_alias=True, exclude_none=True)) == ("Look", hints)
+    assert plain.annotations is None
+
+
+async def test_a_program_needs_no_description():
+    async with open_runtime(mode="ptc") as scope, client_of(scope, "auto") as client:
+        assert (await client.list_tools()).tools[0].input_schema["required"] == ["code"]
+        assert (await client.call_tool("run_code", {"code": "return 6 * 7"})).content[0].text == "42"

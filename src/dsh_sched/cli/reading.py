@@ -50,7 +50,10 @@ class Source:
 
     def commented_json(self) -> Any:
         """The one value of a file that may have comments and trailing commas, or ``None`` if it has none."""
-        import jsonc
+        try:
+            import jsonc
+        except ModuleNotFoundError:
+            raise self.error('MCP needs the mcp extra: pip install ".[mcp]"') from None
 
         try:
             return jsonc.loads(self.text, object_pairs_hook=_without_repeats)

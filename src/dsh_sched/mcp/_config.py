@@ -12,6 +12,8 @@ import attrs
 logger = logging.getLogger("dsh_sched.mcp")
 
 DESCRIPTION_CHARS = 2048  # Claude Code cuts a tool's description here, and tells nobody.
+NEEDS_EXTRA = 'needs the mcp extra: pip install ".[mcp]"'
+OAUTH_KEYS = ("client_id", "client_secret", "issuer", "redirect_uri", "scopes")
 
 
 def _is_text(value: object) -> bool:
@@ -40,6 +42,12 @@ def _is_url(value: Any) -> bool:
         return False
 
 
+def _is_oauth(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(
+        _is_list(item) if key == "scopes" else key in OAUTH_KEYS and _is_text(item) for key, item in value.items()
+    )
+
+
 def _is_duration(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < math.inf
 
@@ -63,7 +71,8 @@ class ServerConfig:
 
     ``parallel`` overrides ``readOnlyHint``, for all tools or by the server's own tool names. ``legacy`` opens with
     the 2025 handshake, without first asking whether the server has the 2026 protocol. ``idempotent`` names the
-    tools that a durable run may repeat after a crash without asking; ``idempotentHint`` grants nothing.
+    tools that a durable run may repeat after a crash without asking; ``idempotentHint`` grants nothing. ``oauth``
+    has the scopes for `login` to ask for, and the client to sign in as where the issuer registers none by itself.
     """
 
     command: str | None = _field(None, _is_text, 'a program\'s name or path; its arguments go in "args"')
@@ -73,6 +82,12 @@ class ServerConfig:
     url: str | None = _field(None, _is_url, "an address that starts with http:// or https://")
     headers: Mapping[str, str] = _field(
         attrs.Factory(dict), _is_headers, "a table of header names and one-line ASCII strings", repr=False
+    )
+    oauth: Mapping[str, Any] = _field(
+        attrs.Factory(dict),
+        _is_oauth,
+        f"a table of the strings {', '.join(OAUTH_KEYS[:-1])} and the list scopes",
+        repr=False,
     )
     sse: bool = _field(False, lambda value: isinstance(value, bool), "true or false")
     legacy: bool = _field(False, lambda value: isinstance(value, bool), "true or false")
@@ -90,7 +105,9 @@ class ServerConfig:
     def __attrs_post_init__(self) -> None:
         if (self.command is None) == (self.url is None):
             raise ValueError("give exactly one of 'command', to start a server, and 'url', to reach one")
-        owner, foreign = ("url", ("headers", "sse")) if self.url is None else ("command", ("args", "env", "cwd"))
+        owner, foreign = (
+            ("url", ("headers", "oauth", "sse")) if self.url is None else ("command", ("args", "env", "cwd"))
+        )
         for key in foreign:
             if getattr(self, key):
                 raise ValueError(f"{key!r} applies only to a server with a {owner!r}; remove it")

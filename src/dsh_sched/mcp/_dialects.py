@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ._config import OAUTH_KEYS
 from ._variables import NeedsItsClient
 
 ALIASES = {
@@ -36,10 +37,9 @@ _PASSED_OVER = {
     "enabled", "sandboxEnabled", "supports_parallel_tool_calls",
 }  # fmt: skip
 _COMMENT_PREFIXES = ("_", "$", "//", "#")
-_SIGN_IN = (
-    "oauth", "oauthScopes", "oauth_resource", "scopes", "auth", "authProviderType", "targetAudience",
-    "targetServiceAccount", "headersHelper",
-)  # fmt: skip
+# Ways to get credentials that we lack. Without them the server refuses us, so they restrict nothing.
+_OTHER_CREDENTIALS = ("oauth_resource", "authProviderType", "targetAudience", "targetServiceAccount", "headersHelper")
+_OAUTH_ALIASES = {key.replace("_", ""): key for key in OAUTH_KEYS} | {"scope": "scopes"}
 _FOR_A_PROCESS = ("args", "env", "environment", "envFile", "cwd")
 
 
@@ -69,6 +69,7 @@ def translate(written: Mapping[str, Any], warn: Callable[[str], None]) -> dict[s
     if "command" in entry:
         _split_command(entry)
     elif any(ALIASES.get(key, key) == "url" for key in entry):
+        _translate_oauth(entry, warn)
         _drop_what_a_url_cannot_use(entry, warn)
     return entry
 
@@ -123,10 +124,33 @@ def _split_command(entry: dict[str, Any]) -> None:
         entry["command"], entry["args"] = words[0], words[1:]
 
 
+def _translate_oauth(entry: dict[str, Any], warn: Callable[[str], None]) -> None:
+    """Cursor calls the table ``auth``, and Codex and Copilot put the scopes beside it."""
+    scopes = entry.pop("scopes", entry.pop("oauthScopes", None))
+    written = {} if scopes is None else {"scopes": scopes}
+    for key in ("auth", "oauth"):
+        table = entry.pop(key, False)
+        if isinstance(table, Mapping):
+            written.update(table)
+        elif not isinstance(table, bool) and table != "oauth":
+            warn(f"{key!r} is ignored, as it is not a table")
+    oauth = {}
+    for key, value in written.items():
+        ours = _OAUTH_ALIASES.get(str(key).lower().replace("_", ""))
+        if ours is not None:
+            oauth[ours] = value.split() if ours == "scopes" and isinstance(value, str) else value
+        elif key == "callbackPort":  # Claude Code's.
+            oauth.setdefault("redirect_uri", f"http://localhost:{value}/callback")
+        elif key != "enabled":
+            warn(f"{key!r} is ignored; the keys of 'oauth' are {', '.join(OAUTH_KEYS)}")
+    if oauth:
+        entry["oauth"] = oauth
+
+
 def _drop_what_a_url_cannot_use(entry: dict[str, Any], warn: Callable[[str], None]) -> None:
-    for key in _SIGN_IN:
+    for key in _OTHER_CREDENTIALS:
         if entry.pop(key, False) is not False:
-            warn(f"{key!r} is ignored; if the server needs a sign-in, put a token in 'headers'")
+            warn(f"{key!r} is ignored; use dsh-sched login, or put a token in 'headers'")
     for key in _FOR_A_PROCESS:
         if entry.pop(key, None):
             warn(f"{key!r} is ignored, as it applies only to a server with a 'command'")

@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 import anyio
 import anyio.abc
 import httpx2
+from mcp.client.oauth import OAuthError
 
 from ._tasks import ungrouped
 
@@ -28,9 +29,10 @@ _ARRIVAL_SECONDS = 0.5
 class HttpClient(httpx2.AsyncClient):
     """``refusal`` is the response to the last POST, if that was an error. The SDK's errors leave out its status."""
 
-    def __init__(self, headers: Mapping[str, str]) -> None:
+    def __init__(self, headers: Mapping[str, str], auth: httpx2.Auth | None) -> None:
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
-        super().__init__(headers=headers, timeout=None, limits=limits)  # The config's own timeouts bound every wait.
+        # The config's own timeouts bound every wait.
+        super().__init__(headers=headers, auth=auth, timeout=None, limits=limits)
         self.refusal: httpx2.Response | None = None
         self._open_calls: dict[object, _OpenCall] = {}
         self._endpoint: httpx2.URL | None = None  # Where the redirects that the SDK trusts have led.
@@ -75,7 +77,7 @@ class HttpClient(httpx2.AsyncClient):
 
     async def _cancel(self, request: httpx2.Request, call: "_OpenCall | None") -> None:
         request.url = self._endpoint or request.url
-        with anyio.move_on_after(_CANCEL_SECONDS, shield=True), contextlib.suppress(httpx2.HTTPError):
+        with anyio.move_on_after(_CANCEL_SECONDS, shield=True), contextlib.suppress(httpx2.HTTPError, OAuthError):
             if call is not None:
                 await call.wait_until_arrived()
             await super().send(request)

@@ -1,17 +1,20 @@
 """A mounted server: its tools in a scope, and whichever connection serves them now."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import anyio
 import anyio.abc
 import anyio.to_thread
+import httpx2
 import mcp_types as types
 from mcp.shared.dispatcher import ProgressFnT
 
 from .. import Scope, ToolDefinition
 from ._config import ServerConfig, logger
-from ._connection import Connection, McpError
+from ._connection import Connection, McpError, SessionLost
+from ._sign_in import SignIn, can_sign_in
 from ._text import printable
 from ._tools import Translator
 
@@ -21,10 +24,19 @@ _MAX_RETRY_SECONDS = 300
 class Link:
     """It connects at once, but registers nothing before `start`."""
 
-    def __init__(self, name: str, config: ServerConfig, scope: Scope, tasks: anyio.abc.TaskGroup) -> None:
+    def __init__(
+        self,
+        name: str,
+        config: ServerConfig,
+        auth: Mapping[str, httpx2.Auth | None],
+        scope: Scope,
+        tasks: anyio.abc.TaskGroup,
+    ) -> None:
         self.problems: dict[str, None] = {}
         self._name = name
         self._config = config
+        self._given_auth = auth.get(name)
+        self._sign_in = SignIn(name, config) if name not in auth and can_sign_in(config) else None
         self._scope = scope
         self._tasks = tasks
         self._translator = Translator(name, config, self._call, self._report)
@@ -46,8 +58,12 @@ class Link:
         self._listed = []
         self._register()
 
+    def _auth(self) -> httpx2.Auth | None:
+        """A connection asks for this as it opens, so settings that the SDK refuses cost only this server."""
+        return self._given_auth if self._sign_in is None else self._sign_in.auth
+
     def _connect(self, replaced: Connection | None) -> Connection:
-        connection = Connection(self._name, self._config, self._on_tools, self._report)
+        connection = Connection(self._name, self._config, self._auth, self._on_tools, self._report)
         self._tasks.start_soon(connection.run, replaced)
         return connection
 
@@ -62,13 +78,14 @@ class Link:
         if await connection.is_usable():
             return connection
         message = f"MCP server {self._name!r} is unavailable, so the call was not sent: {connection.failure}"
-        raise McpError(message, code="MCP_UNAVAILABLE")
+        raise McpError(message, code="MCP_SIGN_IN_REQUIRED" if connection.needs_sign_in else "MCP_UNAVAILABLE")
 
     async def _keep_trying(self) -> None:
         """A server that has never listed a tool gets no call to reconnect it."""
         delay = 1
         while True:
-            await anyio.sleep(delay)
+            with anyio.move_on_after(delay):
+                await (anyio.sleep_forever() if self._sign_in is None else self._sign_in.wait_for_login())
             try:
                 await self._usable_connection()
             except McpError:
@@ -77,6 +94,8 @@ class Link:
                 return
 
     async def _call(self, tool: str, arguments: Mapping[str, Any], on_progress: ProgressFnT) -> types.CallToolResult:
+        with contextlib.suppress(SessionLost):  # The server refused the call unread, so a new session may have it.
+            return await (await self._usable_connection()).call(tool, dict(arguments), on_progress)
         return await (await self._usable_connection()).call(tool, dict(arguments), on_progress)
 
     async def _on_tools(self, tools: list[types.Tool]) -> None:

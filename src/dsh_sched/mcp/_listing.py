@@ -14,6 +14,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from .. import Scope, ToolSchema
 from ._text import encodable, printable
+from ._tools import MountedTool
 
 # Clients hand names on to model providers, which allow less than MCP does.
 _MAX_NAME = 64
@@ -73,7 +74,15 @@ class Listing:
             else:  # No search would find the rest, and clients pass a schema on uncut.
                 description, rest = _cut(description, self._limit, _REST_IN_SCHEMA)
                 parameters["description"] = f"{rest}\n\n{parameters.get('description', '')}".rstrip()
-        return types.Tool(name=_listed_name(schema.name), description=description, input_schema=parameters)
+        if schema.name == _RUN_CODE:  # `complete_arguments` makes up for it.
+            parameters["required"] = [name for name in parameters["required"] if name != "description"]
+        listed = types.Tool(name=_listed_name(schema.name), description=description, input_schema=parameters)
+        definition = self._scope.get(schema.name)
+        if isinstance(definition, MountedTool):
+            listed.title = encodable(definition.title)
+            if definition.annotations is not None:
+                listed.annotations = types.ToolAnnotations(**encodable(definition.annotations.model_dump()))
+        return listed
 
     def _whole_description(self, schema: ToolSchema, has_search: bool) -> str:
         if schema.name == _RUN_CODE:
@@ -83,6 +92,13 @@ class Listing:
             names = sorted(tool.name for tool in self._scope.schemas() if tool.name not in (_RUN_CODE, _SEARCH))
             return "\n".join([schema.description, "The tools:", *map(printable, names)])
         return schema.description
+
+
+def complete_arguments(name: str | None, arguments: dict[str, Any]) -> dict[str, Any]:
+    """A program's description is only a title for the log, and clients' models often leave it out."""
+    if name == _RUN_CODE and arguments.get("description") in (None, ""):
+        return {**arguments, "description": "Run a program"}
+    return arguments
 
 
 def _length(text: str) -> int:

@@ -14,7 +14,7 @@ from ._text import printable
 from ._variables import NeedsItsClient, Variables
 
 _KEYS = [*(key for key in attrs.fields_dict(ServerConfig) if key != "sse"), "env_file", "type"]
-_EXPANDED = ("command", "args", "env", "env_file", "cwd", "url", "headers")
+_EXPANDED = ("command", "args", "env", "env_file", "cwd", "url", "headers", "oauth")
 _TYPES: dict[str, Literal["command", "url"]] = {
     "stdio": "command",
     "local": "command",

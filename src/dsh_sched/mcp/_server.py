@@ -15,7 +15,7 @@ from mcp.server.subscriptions import ListenHandler
 from .. import Scope, TextBlock, ToolCall, ToolExecutionFailure, ToolExecutionResult, ToolNotFoundError
 from ._config import DESCRIPTION_CHARS
 from ._exchanges import Exchanges, ask_client
-from ._listing import Listing
+from ._listing import Listing, complete_arguments
 from ._tasks import open_task_group, ungrouped
 from ._text import encodable
 
@@ -47,7 +47,8 @@ async def _answer(scope: Scope, listing: Listing, incoming: Any, outgoing: Any) 
             name = listing.own_name(params.name)
             if params.request_state is None:
                 # A call by an unknown name is submitted too, so that the log has it.
-                call = ToolCall(str(request.request_id), name or params.name, params.arguments or {})
+                arguments = complete_arguments(name, params.arguments or {})
+                call = ToolCall(str(request.request_id), name or params.name, arguments)
                 step = await exchanges.begin(request, call)
             else:
                 step = await exchanges.resume(request, params.request_state, params.input_responses or {})

@@ -16,6 +16,11 @@ async def open_task_group() -> AsyncIterator[anyio.abc.TaskGroup]:
             tasks.cancel_scope.cancel()
 
 
+def first_of(error: BaseException) -> BaseException:
+    """The error itself, or the first one in a group."""
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 @contextlib.contextmanager
 def ungrouped() -> Iterator[None]:
     """A group of one exception, cancellations aside, comes out as that exception."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import mcp_types as types
 from mcp.shared.dispatcher import ProgressFnT
 
@@ -28,6 +29,14 @@ from ._connection import McpError
 _UNDECLARED = ToolOutputDefinition(
     FullSchema({"type": ["string", "object"], "description": "Text, unparsed, unless the server sends a dict too."})
 )
+
+
+@attrs.frozen(eq=False)
+class MountedTool(ToolDefinition):
+    """A server's tool. `serve` passes its title and hints on to the client."""
+
+    title: str | None = attrs.field(kw_only=True)
+    annotations: types.ToolAnnotations | None = attrs.field(kw_only=True)
 
 
 class Translator:
@@ -93,7 +102,7 @@ class Translator:
             parallel = parallel.get(tool.name)
         if parallel is None:
             parallel = bool(tool.annotations and tool.annotations.read_only_hint)
-        return ToolDefinition(
+        return MountedTool(
             f"{self._server}__{tool.name}",
             tool.description or tool.title or "",
             FullSchema(tool.input_schema),
@@ -103,6 +112,8 @@ class Translator:
             idempotent=tool.name in self._config.idempotent,
             project_content=self._project,
             finalize_content=self._forget,
+            title=tool.title,
+            annotations=tool.annotations,
         )
 
     def _project(self, execution: ToolExecution, result: ToolExecutionResult) -> list[ContentBlock] | None:

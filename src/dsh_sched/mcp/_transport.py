@@ -16,7 +16,7 @@ from mcp.shared.exceptions import ConnectionClosedError
 
 from ._config import ServerConfig
 from ._http import HttpClient
-from ._tasks import open_task_group
+from ._tasks import first_of, open_task_group
 
 # Marks of the servers that this process runs under. A client's own config, given to `serve`, lists `serve` too.
 _ANCESTRY = "DSH_SCHED_MCP_ANCESTRY"
@@ -25,8 +25,11 @@ _ANCESTRY = "DSH_SCHED_MCP_ANCESTRY"
 class Transport:
     """Calls ``on_end`` as soon as the server's side closes, which the SDK tells only to a request."""
 
-    def __init__(self, config: ServerConfig, on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, config: ServerConfig, auth: Callable[[], httpx2.Auth | None], on_end: Callable[[], None]
+    ) -> None:
         self._config = config
+        self._auth = auth
         self._on_end = on_end
         self._http: HttpClient | None = None
 
@@ -55,9 +58,7 @@ class Transport:
                 yield received, outgoing
 
     def explain(self, error: BaseException) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        command = self._config.command
+        error, command = first_of(error), self._config.command
         if command is not None and isinstance(error, OSError):
             advice = "; its arguments go in 'args'" if " " in command and error.filename == command else ""
             return f"cannot start {command!r}: {error}{advice}"
@@ -86,7 +87,7 @@ class Transport:
             async with stdio_client(process, cast(TextIO, sys.__stderr__)) as streams:
                 yield streams
             return
-        http = self._http = HttpClient({name: value.strip() for name, value in config.headers.items()})
+        http = self._http = HttpClient({name: value.strip() for name, value in config.headers.items()}, self._auth())
         async with contextlib.AsyncExitStack() as stack:
             if sse:
                 opening = sse_client(config.url, httpx_client_factory=lambda *_, **__: http, max_sse_event_size=None)

@@ -8,6 +8,8 @@ from typing import Any
 
 import attrs
 
+from ._config import NEEDS_EXTRA
+
 # The second form, with no dollar sign, is OpenCode's.
 _PLACEHOLDER = re.compile(r"\$\{([^{}]+)\}|\{(env:\w+|file:[~./][^{}]*)\}")
 # Gemini CLI's form. Other clients take it as text, so it counts only as a whole value, or as in "Bearer $TOKEN".
@@ -39,13 +41,18 @@ class Variables:
         return os.path.join(self.folder, os.path.expanduser(written))
 
     def read_env_file(self, written: str) -> dict[str, str]:
-        from dotenv import dotenv_values
+        try:
+            from dotenv import dotenv_values
+        except ModuleNotFoundError:
+            raise ValueError(f"'env_file' {NEEDS_EXTRA}") from None
 
         # A password may hold anything, so the file's values are not expanded.
         values = dotenv_values(stream=io.StringIO(self._read(written, "env_file")), interpolate=False)
         return {name: value for name, value in values.items() if value is not None}
 
     def _expand_item(self, item: object, key: str) -> object:
+        if isinstance(item, list) and key == "oauth":
+            return self.expand(item, key)
         # An argument such as 1.10 is more likely a version than the number 1.1.
         if isinstance(item, int) or (isinstance(item, float) and key == "env"):
             return str(item).lower()
