@@ -4,6 +4,7 @@ import asyncio
 from datetime import timedelta
 
 from temporalio import workflow
+from temporalio.exceptions import ApplicationError
 
 with workflow.unsafe.imports_passed_through():
     from dsh_sched import ToolCall
@@ -28,12 +29,14 @@ class Turn:
     def noticed(self) -> list:
         return self.notices
 
-    async def run_one(self, calls=None, notice_fails=False, **options):
+    async def run_one(self, calls=None, notice_fails=False, padding=0, **options):
         async def notice(pending):
             self.notices.append([item.call_id for item in pending])
             if notice_fails:
                 await workflow.execute_activity("missing", schedule_to_close_timeout=timedelta(seconds=0.1))
 
+        if padding:  # A workflow's input could not hold several large batches.
+            calls[0][2]["note"] = "x" * padding
         calls = calls and [ToolCall.from_json(*call) if isinstance(call[2], str) else ToolCall(*call) for call in calls]
         outcome = await self.batches.run(calls, on_pending=notice, **options)
         results = outcome.results
@@ -44,3 +47,38 @@ class Turn:
             "values": results and [result.error.info.code if result.is_error else result.value for result in results],
             "texts": results and [result.text for result in results],
         }
+
+
+@workflow.defn
+class Story:
+    """Takes its steps in order, and returns the values of its batches.
+
+    A step is a batch's calls, or else a word and its argument: the attempt to ``fail`` on, the calls to ``save`` first,
+    or the steps of a ``child`` or to ``continue`` with. A ``fresh`` call gets a new id each time, as from a model.
+    """
+
+    def __init__(self) -> None:
+        self.batches = Batches()
+
+    @workflow.run
+    async def run(self, steps: list) -> list:
+        values = []
+        for step in steps:
+            match step:
+                case ["fail", last] if workflow.info().attempt <= last:
+                    raise ApplicationError("the workflow's own fault")
+                case ["fail", _]:
+                    pass
+                case ["child", more]:
+                    values += await workflow.execute_child_workflow(Story.run, more)
+                case ["continue", more]:
+                    workflow.continue_as_new(more)
+                case ["save", calls]:
+                    run_id = await workflow.execute_activity("save", calls, start_to_close_timeout=timedelta(minutes=1))
+                    values += [result.value for result in (await self.batches.run(run_id=run_id)).results]
+                case ["fresh", name]:
+                    await self.batches.run([ToolCall(str(workflow.uuid4()), name)])
+                case calls:
+                    outcome = await self.batches.run([ToolCall(*call) for call in calls])
+                    values += [result.value for result in outcome.results]
+        return values

@@ -1,5 +1,7 @@
 import pytest
 
+from dsh_sched.aio import open_runtime
+from dsh_sched.store import MemoryStore
 from temporal_server import TemporalServer, why_unavailable
 
 
@@ -10,3 +12,11 @@ def temporal():
         pytest.skip(why_unavailable())
     with TemporalServer() as server:
         yield server
+
+
+@pytest.fixture
+async def service(temporal):
+    from temporal_kit import Service
+
+    async with open_runtime(mode="both", store=MemoryStore()) as runtime:
+        yield Service(await temporal.connect(identity="test"), runtime)

@@ -6,18 +6,16 @@ import json
 import pathlib
 import subprocess
 import sys
-import uuid
-from datetime import timedelta
 
 import pytest
 
 pytest.importorskip("temporalio", reason="temporalio is not installed: pip install 'dsh-sched[temporal]'")
 
-from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError, WorkflowHistory, WorkflowUpdateStage
-from temporalio.worker import Replayer, Worker
+from temporalio.client import WorkflowFailureError, WorkflowHistory, WorkflowUpdateStage
+from temporalio.testing import ActivityEnvironment
+from temporalio.worker import Replayer
 
 from dsh_sched import (
-    Ask,
     ImageBlock,
     Reject,
     Resolve,
@@ -30,89 +28,13 @@ from dsh_sched import (
 )
 from dsh_sched.aio import open_runtime
 from dsh_sched.integrations.temporal import _payloads, batch_activity, get_pending, save_calls, send_answers
-from dsh_sched.store import MemoryStore
+from temporal_kit import activities_of, call, has_completed, is_cancelled, values
 from temporal_server import until
 from temporal_workflows import Turn
 
 pytestmark = pytest.mark.loops("asyncio")
 HISTORIES = pathlib.Path(__file__).with_name("temporal-histories")
-
-
-def call(call_id, **arguments):
-    return [call_id, "pay", arguments]
-
-
-async def ask_if_marked(execution, next):
-    return Ask("marked") if execution.arguments.get("ask") else await next()
-
-
-class Service:
-    """One runtime and its workers. A call with ``hang`` waits for ``go_on``, and takes a while to clean up."""
-
-    def __init__(self, client, runtime):
-        self.client, self.runtime, self.queue = client, runtime, str(uuid.uuid4())
-        self.effects, self.go_on = [], asyncio.Event()
-        output = ToolOutputDefinition({"type": "string"})
-        runtime.register(ToolDefinition("pay", "", {"type": "object"}, output, self.pay, is_concurrency_safe=True))
-        runtime.on("tools/pre-execute", ask_if_marked)
-
-    async def pay(self, args, ctx):
-        self.effects.append(ctx.call_id)
-        if args.get("hang"):
-            try:
-                await self.go_on.wait()
-            finally:
-                await asyncio.sleep(0.1)
-                self.effects.append("cleaned up")
-        return f"paid {ctx.call_id}" + "!" * args.get("size", 0)
-
-    def worker(self, activities=None, **options):
-        return Worker(
-            self.client,
-            task_queue=self.queue,
-            workflows=[Turn],
-            activities=[batch_activity(self.runtime)] if activities is None else activities,
-            max_heartbeat_throttle_interval=timedelta(seconds=0.05),
-            **options,
-        )
-
-    async def start(self, *batches, **plan):
-        batches = [batch if isinstance(batch, dict) else {"calls": batch} for batch in batches]
-        plan = {"batches": batches, **plan}
-        return await self.client.start_workflow(Turn.run, plan, id=str(uuid.uuid4()), task_queue=self.queue)
-
-    async def states(self):
-        return [run.state for run in await self.runtime.runs()]
-
-    async def codes(self):
-        (run,) = await self.runtime.runs()
-        return [result.error and result.error.info.code for result in (await self.runtime.resume(run.run_id)).results]
-
-
-@pytest.fixture
-async def service(temporal):
-    async with open_runtime(mode="both", store=MemoryStore()) as runtime:
-        yield Service(await temporal.connect(identity="test"), runtime)
-
-
-async def values(handle):
-    (outcome,) = await handle.result()
-    return outcome["values"]
-
-
-async def activities_of(handle, state="scheduled"):
-    events = (await handle.fetch_history()).events
-    return sum(event.HasField(f"activity_task_{state}_event_attributes") for event in events)
-
-
-async def has_completed(handle, activities):
-    return await activities_of(handle, "completed") == activities
-
-
-async def is_cancelled(handle):
-    with pytest.raises(WorkflowFailureError):
-        await handle.result()
-    return (await handle.describe()).status == WorkflowExecutionStatus.CANCELED
+ANSWERS = {"approval": "allowed-once", "unknown": {"resolve": "found"}}
 
 
 async def test_a_batch_is_one_activity_and_broken_arguments_get_their_result(service):
@@ -277,12 +199,12 @@ async def test_each_refused_value_keeps_its_reason_while_other_items_are_answere
     async with service.worker(max_cached_workflows=cached):
         first, second, approval = await until(lambda: get_pending(handle))
         await send_answers(handle, {first.id: Resolve(5), second.id: Resolve(6)})
-        await until(lambda: has_completed(handle, 3))
+        await until(lambda: has_completed(handle, 2))
         refused = (await get_pending(handle))[:2]
         assert all(item.id in item.reason and "is not one of its tool's" in item.reason for item in refused)
 
         await send_answers(handle, {approval.id: "rejected"})
-        await until(lambda: has_completed(handle, 4))
+        await until(lambda: has_completed(handle, 3))
         assert await get_pending(handle) == refused
 
         await send_answers(handle, {first.id: Resolve("found it"), second.id: Resolve("this too")})
@@ -346,7 +268,7 @@ async def test_large_calls_pending_items_and_results_stay_out_of_the_history(ser
         assert "use save_calls" in caught.value.cause.message
     assert (await service.runtime.resume(run_id)).results[0].value == "paid a" + "!" * size
     assert len((await handle.fetch_history()).to_json()) < 50_000
-    assert (service.effects, service.runtime.store.scopes()) == (["a"], ['["run"]'])
+    assert (service.effects, service.runtime.store.scopes()) == (["a"], ['["run"]', '["turns"]'])
 
 
 async def test_more_pending_items_than_fit_are_asked_in_rounds(service):
@@ -401,10 +323,36 @@ async def test_misuse_raises_when_the_worker_is_made():
             batch_activity(lambda context: runtime)
 
 
-@pytest.mark.parametrize("name", ["answered", "cancelled"])
+@pytest.mark.parametrize("name", ["answered", "cancelled", "waiting"])
 async def test_a_history_of_the_first_version_replays(name):
     history = WorkflowHistory.from_json(name, (HISTORIES / f"{name}.json").read_text())
     assert (await Replayer(workflows=[Turn]).replay_workflow(history)).replay_failure is None
+
+
+async def test_the_next_activities_of_a_workflow_of_the_first_version_finish_its_runs(service):
+    """The history and the records are of one workflow. No server takes a history, so this plays the workflow's part."""
+    for run_id, record in json.loads((HISTORIES / "waiting-records.json").read_text()).items():
+        hold = service.runtime.store.hold('["run"]', run_id, create=True)
+        hold.append([entry.encode() for entry in record["entries"]], record["summary"].encode())
+        hold.release()
+    events = WorkflowHistory.from_json("waiting", (HISTORIES / "waiting.json").read_text()).events
+    runs, results = {}, []
+    for event in events:
+        for payload in event.activity_task_scheduled_event_attributes.input.payloads:
+            runs[event.event_id] = json.loads(payload.data)["run_id"]
+        completed = event.activity_task_completed_event_attributes
+        for payload in completed.result.payloads:
+            if pending := json.loads(json.loads(payload.data).get("pending", "[]")):
+                answers = {item["id"]: ANSWERS[item["kind"]] for item in pending}
+                request = {
+                    "run_id": runs[completed.scheduled_event_id],
+                    "context": None,
+                    "answers": json.dumps(answers),
+                }
+                reply = await ActivityEnvironment().run(batch_activity(service.runtime), request)
+                results += [result.text for result in _payloads.outcome_from_json("", reply["outcome"]).results]
+    assert sorted(results) == ['["paid p:ptc:1","paid p:ptc:2"]', "found", "paid a", "paid c"]
+    assert sorted(service.effects) == ["c", "p:ptc:2"]
 
 
 def test_importing_it_without_its_extra_says_what_to_install():

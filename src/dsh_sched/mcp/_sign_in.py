@@ -11,8 +11,9 @@ import json
 import os
 import shlex
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
@@ -107,7 +108,7 @@ class SignIn:
     def auth(self) -> UserAuth:
         """What the server's requests are sent with."""
         # A client's secret and its fixed redirect URI are safe only with an issuer that the user has named.
-        oauth = self._oauth if "issuer" in self._oauth else {"scopes": self._oauth.get("scopes")}
+        oauth: Mapping[str, Any] = self._oauth if "issuer" in self._oauth else {"scopes": self._oauth.get("scopes")}
         client = None
         if "client_id" in oauth:
             client = RegisteredClient(

@@ -9,23 +9,30 @@ The SDK cancels an activity's task for many reasons. Only the workflow's own req
 
 import asyncio
 import contextlib
+import contextvars
 import json
 import uuid
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from datetime import timedelta
 from typing import Any
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from ... import AbortSignal, Batch, Scope, ToolCall
-from ...store import RunBusyError, RunStore
-from . import _payloads
+from ... import AbortSignal, Scope, ToolCall, ToolExecution
+from ...log import LogError
+from ...store import RunBusyError, RunStore, StoreError
+from . import _notes, _payloads
+from ._beginning import begin
 from ._payloads import Reply, Request
 
-_SAVED_CALLS = json.dumps(["temporal-calls"])  # The store's scope for calls whose run has not begun.
 _SECONDS_BETWEEN_HEARTBEATS = 0.2  # The SDK sends only as many as its timeout and its worker's settings need.
 _RETRY_WHEN_BUSY = timedelta(seconds=1)
+_WHEN_REPEATED = (
+    ". This workflow was retried or reset, and that run was its batch at this point, so these calls may repeat its "
+    "effects; to run them anyway, give Batches.run a new run_id"
+)
+_raised_by_calls: contextvars.ContextVar[list[BaseException]] = contextvars.ContextVar("dsh_sched.temporal raised")
 
 
 def batch_activity(
@@ -59,7 +66,11 @@ def batch_activity(
         signal = AbortSignal()
         if request.get("abort"):
             signal.abort("the workflow was cancelled")
-        return await _with_heartbeats(asyncio.create_task(run(request, signal)), signal)
+        try:
+            return await _with_heartbeats(asyncio.create_task(run(request, signal)), signal)
+        except RunBusyError as error:
+            benign, kind = ApplicationErrorCategory.BENIGN, type(error).__name__
+            raise ApplicationError(str(error), type=kind, category=benign, next_retry_delay=_RETRY_WHEN_BUSY) from None
 
     return run_batch
 
@@ -69,18 +80,8 @@ async def save_calls(scope: Scope, calls: Iterable[ToolCall]) -> str:
 
     It is for an activity, such as the one that asks the model.
     """
-    store, data = _store_of(scope), _payloads.calls_to_json(calls)
-    run_id = f"saved/{uuid.uuid4()}"
-
-    def save() -> None:
-        hold = store.hold(_SAVED_CALLS, run_id, create=True)
-        assert hold is not None
-        try:
-            hold.append([json.dumps(data).encode()])
-        finally:
-            hold.release()
-
-    await asyncio.to_thread(save)
+    run_id, text = f"{_payloads.SAVED}{uuid.uuid4()}", json.dumps(_payloads.calls_to_json(calls))
+    await _notes.first(_store_of(scope), _notes.SAVED_CALLS, run_id, text)
     return run_id
 
 
@@ -101,58 +102,77 @@ async def _with_heartbeats(work: asyncio.Task[Reply], signal: AbortSignal) -> Re
 
 
 async def _attempt(scope: Scope, request: Request, signal: AbortSignal) -> Reply:
-    _store_of(scope)  # This worker's fault, so another may do better.
-    answers = json.loads(request.get("answers", "{}"))
+    """Any error but a refusal is this worker's or the store's, so another attempt follows it."""
+    store = _store_of(scope)
+    run_id, calls = await begin(scope, store, request) if request.get("begin") else (request["run_id"], None)
+    answers = {key: _payloads.answer_from_json(data) for key, data in json.loads(request.get("answers", "{}")).items()}
     try:
-        batch = await _run(scope, request, answers, signal)
-    except RunBusyError as error:
-        benign = ApplicationErrorCategory.BENIGN
-        kind = type(error).__name__
-        raise ApplicationError(str(error), type=kind, category=benign, next_retry_delay=_RETRY_WHEN_BUSY) from None
+        async with _ending_on_propagated(scope, run_id):
+            if calls is None:
+                batch = await scope.resume(run_id, answers, signal=signal)
+            else:
+                stop_on_error = request["stop_on_error"]
+                batch = await scope.run_batch(calls, run_id=run_id, signal=signal, stop_on_error=stop_on_error)
+    except LogError:
+        raise
     except (ValueError, LookupError) as error:
-        refused = {pending_id: str(error)[:1000] for pending_id in answers if repr(pending_id) in str(error)}
-        if refused:
-            return {"refused": refused}
-        raise ApplicationError(str(error), type=type(error).__name__, non_retryable=True) from error
+        if isinstance(error, ValueError) and (refused := await _refused(scope, run_id, answers)):
+            return {"run_id": run_id, "refused": refused}
+        advice = _WHEN_REPEATED if run_id != request["run_id"] else ""
+        raise _payloads.refusal(f"{error}{advice}", type(error).__name__) from error
+    if calls is not None and "calls" not in request:  # The run's own record has the saved calls now.
+        async with _notes.holding(store, _notes.SAVED_CALLS, request["run_id"], create=False) as saved:
+            await saved.delete()
     if not batch.suspended:
-        return {"outcome": _payloads.outcome_to_json(batch)}
+        return {"run_id": run_id, "outcome": _payloads.outcome_to_json(batch)}
     if not batch.pending:
         raise ApplicationError("the runtime closed before the batch had ended", type="Interrupted")
-    return {"pending": _payloads.pending_to_text(batch.pending)}
+    return {"run_id": run_id, "pending": _payloads.pending_to_text(batch.pending)}
 
 
-async def _run(scope: Scope, request: Request, answers: dict[str, Any], signal: AbortSignal) -> Batch:
-    store, run_id = _store_of(scope), request["run_id"]
-    calls, is_saved = None, False
-    if "calls" in request:
-        calls = _payloads.calls_from_text(request["calls"])
-    elif request.get("begin"):
-        calls = await asyncio.to_thread(_load_saved_calls, store, run_id)
-        is_saved = calls is not None
-    if calls is None:
-        given = {pending_id: _payloads.answer_from_json(answer) for pending_id, answer in answers.items()}
-        return await scope.resume(run_id, given, signal=signal)
-    batch = await scope.run_batch(calls, run_id=run_id, signal=signal, stop_on_error=request["stop_on_error"])
-    if is_saved:  # The run's own record has them now.
-        await asyncio.to_thread(_delete_saved_calls, store, run_id)
-    return batch
-
-
-def _load_saved_calls(store: RunStore, run_id: str) -> list[ToolCall] | None:
-    hold = store.hold(_SAVED_CALLS, run_id, create=False)
-    if hold is None:
-        return None
-    hold.release()
-    return _payloads.calls_from_text(hold.entries[0])
-
-
-def _delete_saved_calls(store: RunStore, run_id: str) -> None:
-    hold = store.hold(_SAVED_CALLS, run_id, create=False)
-    if hold is not None:
+async def _refused(scope: Scope, run_id: str, answers: dict[str, Any]) -> dict[str, str]:
+    """Gives the answers one by one, and runs nothing. Returns why any was refused, by pending id."""
+    refused = {}
+    for pending_id, answer in answers.items():
         try:
-            hold.delete()
-        finally:
-            hold.release()
+            async with scope.open_batch(run_id=run_id, answers={pending_id: answer}) as batch:
+                assert batch.record is not None
+                batch.record.keep_open()
+        except LogError:
+            raise
+        except ValueError as error:
+            refused[pending_id] = str(error)[:1000]
+    return refused
+
+
+@contextlib.asynccontextmanager
+async def _ending_on_propagated(scope: Scope, run_id: str) -> AsyncIterator[None]:
+    """A call that raised what its scope propagates runs again on resuming, which Temporal would do without end.
+
+    So the run is aborted, as one that is not durable would be, and the workflow gets the error. A history is read by
+    many, so it gets no message but that of an `ApplicationError`, which was written for it.
+    """
+    raised: list[BaseException] = []
+    _raised_by_calls.set(raised)
+
+    def note(execution: ToolExecution, error: BaseException) -> None:
+        if _raised_by_calls.get(None) is raised:  # The scope may be running other batches too.
+            raised.append(error)
+
+    stop_listening = scope.on("tools/error", note)
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, LogError | StoreError) or not any(error is each for each in raised):
+            raise
+        activity.logger.error("a call of the run %r raised, so the run is aborted", run_id, exc_info=error)
+        await scope.abort_run(run_id)
+        if isinstance(error, ApplicationError):
+            raise ApplicationError(error.message, *error.details, type=error.type, non_retryable=True) from None
+        kind = type(error).__name__
+        raise _payloads.refusal(f"a call raised {kind}, and the run was aborted; see the worker's log", kind) from None
+    finally:
+        stop_listening()
 
 
 def _store_of(scope: Scope) -> RunStore:

@@ -1,5 +1,6 @@
 """For whoever shows a workflow's questions to a person."""
 
+import asyncio
 from typing import Any
 
 from temporalio.client import WorkflowHandle, WorkflowUpdateFailedError
@@ -7,6 +8,9 @@ from temporalio.exceptions import ApplicationError
 
 from ... import Answers, Pending
 from . import _payloads
+
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 5
 
 
 async def get_pending(handle: WorkflowHandle[Any, Any]) -> list[Pending]:
@@ -20,9 +24,17 @@ async def send_answers(handle: WorkflowHandle[Any, Any], answers: Answers) -> No
     Raises `ValueError`, and none is taken, if an id is unknown or an answer is of the wrong kind.
     """
     data = {pending_id: _payloads.answer_to_json(answer) for pending_id, answer in answers.items()}
-    try:
-        await handle.execute_update(_payloads.UPDATE, data)
-    except WorkflowUpdateFailedError as error:
-        if isinstance(error.cause, ApplicationError) and error.cause.type == "ValueError":
-            raise ValueError(error.cause.message) from None
-        raise
+    pause = _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            await handle.execute_update(_payloads.UPDATE, data)
+            return
+        except WorkflowUpdateFailedError as error:
+            if not isinstance(error.cause, ApplicationError):
+                raise
+            if error.cause.type == "ValueError":
+                raise ValueError(error.cause.message) from None
+            if error.cause.type != _payloads.TRY_LATER:
+                raise
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
 import attrs
+from temporalio.exceptions import ApplicationError
 
 from ... import (
     Batch,
@@ -28,6 +29,8 @@ from ... import (
 ACTIVITY = "dsh_sched.run_batch"
 UPDATE = "dsh_sched.answer"
 QUERY = "dsh_sched.pending"
+TRY_LATER = "TryLater"  # The type of the error for an update that the workflow cannot take yet.
+SAVED = "saved/"  # What the id of saved calls starts with.
 
 MAX_REPLY_BYTES = 128_000
 MAX_REQUEST_BYTES = 900_000  # Escaping it as a string may double it.
@@ -41,6 +44,7 @@ class Request(TypedDict):
     run_id: str
     context: Any
     begin: NotRequired[bool]  # The run may not exist yet. Without ``calls``, they may have been saved.
+    number: NotRequired[int]  # Among the workflow's batches whose ids are random.
     calls: NotRequired[str]
     stop_on_error: NotRequired[bool]
     answers: NotRequired[str]
@@ -48,11 +52,12 @@ class Request(TypedDict):
 
 
 class Reply(TypedDict, total=False):
-    """The activity's result, which has one of these."""
+    """The activity's result, which has ``run_id`` and one of the others."""
 
+    run_id: str  # It is not the request's if an earlier run of the workflow had begun this batch.
     outcome: dict[str, Any]
     pending: str
-    refused: dict[str, str]  # Why, by pending id. None of the answers was taken.
+    refused: dict[str, str]  # Why, by pending id. No call has run.
 
 
 @attrs.frozen
@@ -69,6 +74,11 @@ class Outcome:
     call_ids: list[str] | None
     results: list[ToolExecutionResult] | None
     contexts: list[UserMessage] | None
+
+
+def refusal(message: str, kind: str = "ValueError") -> ApplicationError:
+    """An error that no other attempt would mend."""
+    return ApplicationError(message, type=kind, non_retryable=True)
 
 
 def text_within(data: object, limit: int) -> str | None:

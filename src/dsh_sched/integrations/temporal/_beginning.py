@@ -1,0 +1,42 @@
+"""Which run a workflow's batch is, however often Temporal begins it.
+
+A workflow draws a random id for each batch, and draws another when it is retried or reset. So a batch is known by its
+*place*: the workflow's lineage, and the batch's number in it, or its id if the user chose that.
+A note at that place names the run that first took it, and later comers go on with that run in place of their own.
+
+The run's record is made before the note, and no call starts before both. So a note whose run has no record means that
+the record is gone, or is another agent's, and never that the run is yet to begin.
+"""
+
+from ... import Scope, ToolCall
+from ...store import RunStore
+from . import _notes, _payloads
+from ._lineage import digest, lineage
+from ._payloads import Request, refusal
+
+
+async def begin(scope: Scope, store: RunStore, request: Request) -> tuple[str, list[ToolCall] | None]:
+    """The run's id, and its calls unless they are only in its record. Raises a refusal if they must not run."""
+    own_id = request["run_id"]
+    texts = [request["calls"]] if "calls" in request else await _notes.read(store, _notes.SAVED_CALLS, own_id)
+    calls = _payloads.calls_from_text(texts[0]) if texts else None
+    name = f"temporal/batch/{digest(await lineage(store), request.get('number', own_id))}"
+    async with _notes.holding(store, _notes.PLACES, name, create=calls is not None) as note:
+        if calls is None and own_id not in note.entries:  # The run has begun somewhere else.
+            return own_id, None
+        if not note.entries:
+            async with scope.open_batch(run_id=own_id, stop_on_error=request["stop_on_error"]) as batch:
+                assert batch.record is not None
+                batch.record.keep_open()
+            await note.append(own_id)
+            return own_id, calls
+        run_id = note.entries[0]
+        if not any(run.run_id == run_id for run in await scope.runs()):
+            raise refusal(
+                f"this batch has begun before, as the run {run_id!r}, of which this scope has no record. Its calls may "
+                "have run, so none runs now; to run them anyway, give Batches.run a new run_id",
+                "LookupError",
+            )
+        if "calls" not in request and own_id not in note.entries:
+            await note.append(own_id)  # The saved calls will be deleted, and a later attempt must still get here.
+        return run_id, calls
