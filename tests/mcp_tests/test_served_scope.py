@@ -377,8 +377,20 @@ async def test_a_mounted_tool_keeps_its_title_and_hints(era):
     server = odd_server({"tools/list": {"tools": [spec("a", title="Look", annotations=hints), spec("b")]}})
     async with open_runtime() as scope, mount(scope, {"s": server}), client_of(scope, era) as client:
         hinted, plain = (await client.list_tools()).tools
+        assert not (scope.get("s__a").read_only or scope.get("s__a").idempotent)
     assert (hinted.title, hinted.annotations.model_dump(by_alias=True, exclude_none=True)) == ("Look", hints)
     assert plain.annotations is None
+
+
+@both_eras
+async def test_only_a_read_only_tool_is_hinted_to_be_one(era):
+    async with open_runtime(mode="both", max_prompt_chars=1) as scope, client_of(scope, era) as client:
+        scope.register(attrs.evolve(named("look"), read_only=True))
+        scope.register(attrs.evolve(named("poke"), is_concurrency_safe=True, idempotent=True))
+        await wait_all_tasks_blocked()
+        tools = (await client.list_tools()).tools
+    hints = {each.name: each.annotations and each.annotations.read_only_hint for each in tools}
+    assert hints == {"look": True, "poke": None, "run_code": None, "search_tool_docs": True}
 
 
 async def test_a_program_needs_no_description():

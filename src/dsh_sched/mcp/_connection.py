@@ -29,6 +29,7 @@ from pydantic import ValidationError
 from .. import ToolError
 from ._config import ServerConfig
 from ._replies import InputWanted, ToolList, describe, list_tools, mend_reply
+from ._spans import keep_words_out_of_span
 from ._tasks import first_of, open_task_group
 from ._transport import Transport
 
@@ -163,7 +164,7 @@ class Connection:
             mode="legacy" if legacy else "auto",
             client_info=types.Implementation(name="dsh-sched", version=version("dsh-sched")),
             message_handler=self._on_message,
-            middleware=[functools.partial(mend_reply, self._report)],
+            middleware=[keep_words_out_of_span, functools.partial(mend_reply, self._report)],
             validate_tool_results=False,  # The pipeline does.
             cache=None,
             input_required_max_rounds=sys.maxsize,  # A server may ask to be polled, and timeout_ms bounds that.

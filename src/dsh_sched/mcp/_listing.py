@@ -82,6 +82,8 @@ class Listing:
             listed.title = encodable(definition.title)
             if definition.annotations is not None:
                 listed.annotations = types.ToolAnnotations(**encodable(definition.annotations.model_dump()))
+        elif definition is not None and definition.read_only:
+            listed.annotations = types.ToolAnnotations(read_only_hint=True)
         return listed
 
     def _whole_description(self, schema: ToolSchema, has_search: bool) -> str:

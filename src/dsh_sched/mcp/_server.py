@@ -16,6 +16,7 @@ from .. import Scope, TextBlock, ToolCall, ToolExecutionFailure, ToolExecutionRe
 from ._config import DESCRIPTION_CHARS
 from ._exchanges import Exchanges, ask_client
 from ._listing import Listing, complete_arguments
+from ._spans import keep_words_out_of_span
 from ._tasks import open_task_group, ungrouped
 from ._text import encodable
 
@@ -63,6 +64,7 @@ async def _answer(scope: Scope, listing: Listing, incoming: Any, outgoing: Any) 
             on_call_tool=call_tool,
             on_subscriptions_listen=ListenHandler(listing.bus),
         )
+        server.middleware.append(keep_words_out_of_span)
         tasks.start_soon(listing.announce_changes)
         await server.run(
             incoming, outgoing, server.create_initialization_options(NotificationOptions(tools_changed=True))
