@@ -302,3 +302,15 @@ def test_the_server_ends_cleanly_when_it_can_serve_no_more(tmp_path, fault, code
             client.process.terminate()
         assert client.process.wait() == code
         assert "Traceback" not in client.process.stderr.read()
+
+
+async def test_a_large_print_is_spilled_and_the_sign_ins_are_never_served(home):
+    (home / ".dsh-sched").mkdir()
+    (home / ".dsh-sched" / "oauth.sqlite3").write_text("a token")
+    (home / "note.txt").write_text("a note")
+    async with served(home, {}, "--root", ".", "--mode", "both") as client:
+        (preview,) = (await client.call_tool("run_code", {"code": "print('x' * 800_000, 'the end')"})).content
+        assert len(preview.text) < 10_000 and "read_spill" in preview.text and "the end" in preview.text
+        assert "a note" in (await client.call_tool("read_file", {"path": "note.txt"})).content[0].text
+        refused = await client.call_tool("read_file", {"path": ".dsh-sched/oauth.sqlite3"})
+        assert refused.is_error and "a token" not in refused.content[0].text
