@@ -1,5 +1,8 @@
 """Servers that need OAuth: signing in, staying signed in, and going without."""
 
+import json
+import stat
+import subprocess
 import sys
 import webbrowser
 
@@ -155,3 +158,23 @@ async def test_a_login_that_cannot_be_made_says_why(issuer, home):
     (home / ".dsh-sched" / "oauth.sqlite3").write_text("damaged " * 100)
     with pytest.raises(ConnectionError, match=r"not a database.*\.dsh-sched"):
         await logout("s", server(issuer))
+
+
+def test_the_command_signs_in_for_later_commands_keeps_the_tokens_private_and_signs_out(issuer, home, tmp_path):
+    def run(*arguments):
+        return subprocess.run([*COMMAND, *arguments], cwd=tmp_path, capture_output=True, text=True)
+
+    entry = {"url": issuer.url, "connect_timeout_ms": PATIENT_MS}
+    (tmp_path / "servers.json").write_text(json.dumps({"mcpServers": {"s": entry}}))
+    (home / ".dsh-sched").mkdir(mode=0o755)
+    arguments = [*COMMAND, "login", "s", "--mcp-config", "servers.json"]
+    with subprocess.Popen(
+        arguments, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        visit(process.stderr.readline().split()[-1])
+        assert process.communicate() == (f"Signed in to s, at {issuer.address.removeprefix('http://')}.\n", "")
+    assert [stat.S_IMODE(path.stat().st_mode) for path in sorted(home.rglob("*"))] == [0o700, 0o600]
+    assert "s__read" in run("tools", "--mcp-config", "servers.json").stdout
+    (token,) = issuer.refresh
+    assert (run("logout", "s").returncode, issuer.refresh) == (0, {})
+    assert token.encode() not in (home / ".dsh-sched" / "oauth.sqlite3").read_bytes()

@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 _SDK_TRACER = "mcp-python-sdk"
 
 
-async def keep_words_out_of_span(message: Any, call_next: Callable[[Any], Awaitable[_T]]) -> _T:
+async def keep_words_out_of_span(ctx: Any, call_next: Callable[[Any], Awaitable[_T]]) -> _T:
     """Middleware for a client or a server."""
     span: Any = get_current_span()
     tracer = getattr(span, "instrumentation_scope", None)
@@ -28,4 +28,4 @@ async def keep_words_out_of_span(message: Any, call_next: Callable[[Any], Awaita
             span.add_event("exception", {"exception.type": type(exception).__qualname__})
 
         span.set_status, span.record_exception = set_bare_status, record_type
-    return await call_next(message)
+    return await call_next(ctx)
