@@ -69,6 +69,8 @@ def test_an_edge_imports_only_public_names_from_below(layer):
             return True
         if parts[0] == "_core":
             return path.relative_to(PACKAGE).as_posix().startswith(MAY_USE_THE_CORE)
+        if (layer, parts[0]) == ("integrations", "providers"):  # What is sent to a model is written only there.
+            return True
         if parts[0] not in [*EDGES[EDGES.index(layer) :], *FRONTS]:
             return False
         return len(parts) == 1 or parts[1] in importlib.import_module(f"dsh_sched.{parts[0]}").__all__

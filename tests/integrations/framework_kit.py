@@ -5,7 +5,9 @@ driver on the same folder is the agent after a restart. A script is a list of tu
 """
 
 import asyncio
+import base64
 import contextlib
+import io
 import json
 import os
 
@@ -24,6 +26,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import tools_condition
 from langgraph.types import Command
+from PIL import Image
 from pydantic_ai import messages as parts
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
@@ -34,6 +37,17 @@ from dsh_sched.integrations.pydantic_ai import ToolProgressEvent, Toolset
 
 def call(call_id, name, /, **arguments):
     return {"id": call_id, "name": name, "args": arguments}
+
+
+def picture(height=1, format="PNG"):
+    """In base64."""
+    data = io.BytesIO()
+    Image.new("L", (1, height)).save(data, format)
+    return base64.b64encode(data.getvalue()).decode()
+
+
+def program(code, call_id="p"):
+    return call(call_id, "run_code", code=code, description="Try it")
 
 
 class Ledger:
@@ -165,10 +179,10 @@ class Graph(Driver):
         answers = {message.tool_call_id: message.text for message in self.messages if isinstance(message, ToolMessage)}
         if not state.interrupts:
             return Outcome(answers, self.messages[-1].text)
-        (only,) = state.interrupts
-        (self.folder / "pending.json").write_text(json.dumps(only.value))
-        asked = [item["call_id"] for item in only.value] if isinstance(only.value, list) else [only.value]
-        return Outcome(answers, None, True, asked)
+        pending = [item for each in state.interrupts if isinstance(each.value, list) for item in each.value]
+        (self.folder / "pending.json").write_text(json.dumps(pending))
+        questions = [each.value for each in state.interrupts if not isinstance(each.value, list)]
+        return Outcome(answers, None, True, [*questions, *(item["call_id"] for item in pending)])
 
 
 class CreateAgent(Graph):
@@ -225,7 +239,9 @@ class PydanticAI(Driver):
         history = parts.ModelMessagesTypeAdapter.validate_json((self.folder / "history.json").read_bytes())
         waiting = json.loads((self.folder / "waiting.json").read_text())
         approvals = {id: decisions.get(id, True) or pydantic_ai.ToolDenied("not today") for id in waiting}
-        results = pydantic_ai.DeferredToolResults(approvals=approvals, metadata=metadata or {})
+        results = pydantic_ai.DeferredToolResults(
+            approvals=approvals, metadata=waiting if metadata is None else metadata
+        )
         return await self.go(None, message_history=history, deferred_tool_results=results)
 
     async def go(self, prompt, **options):
@@ -245,9 +261,12 @@ class PydanticAI(Driver):
         answers = {p.tool_call_id: p.content for p in self.parts if isinstance(p, parts.ToolReturnPart)}
         if not isinstance(result.output, pydantic_ai.DeferredToolRequests):
             return Outcome(answers, result.output)
+        waiting = {
+            each.tool_call_id: result.output.metadata.get(each.tool_call_id, {}) for each in result.output.approvals
+        }
         (self.folder / "history.json").write_bytes(result.all_messages_json())
-        (self.folder / "waiting.json").write_text(json.dumps([each.tool_call_id for each in result.output.approvals]))
-        asked = [item["call_id"] for metadata in result.output.metadata.values() for item in metadata["pending"]]
+        (self.folder / "waiting.json").write_text(json.dumps(waiting))
+        asked = [item["call_id"] for metadata in waiting.values() for item in metadata.get("pending", ())]
         return Outcome(answers, None, True, asked)
 
 
@@ -260,7 +279,10 @@ class AgentsSDK(Driver):
             self.offered = {each.name: each.description for each in request.tools}
             seen = {item.get("call_id") for item in request.input if isinstance(item, dict)}
             calls = self.turn(sum(turn[0]["id"] in seen for turn in self.script))
-            items = [agents.testing.function_call(c["name"], c["args"], call_id=c["id"]) for c in calls]
+            items = [
+                agents.testing.function_call(c["name"], c["args"], call_id=c["id"], namespace=c.get("namespace"))
+                for c in calls
+            ]
             return items or [agents.testing.assistant_message("done")]
 
         return agents.Agent(

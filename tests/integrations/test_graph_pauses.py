@@ -1,7 +1,7 @@
 """Pauses in LangGraph, and `Middleware` among other middleware."""
 
 import asyncio
-import hashlib
+import contextvars
 from typing import Annotated
 
 import anyio
@@ -10,20 +10,24 @@ import pytest
 from dsh_sched import ToolRunContext, UserMessage
 from dsh_sched import tool as our_tool
 from dsh_sched.aio import open_blocking_runtime, open_runtime
-from dsh_sched.store import MemoryStore
-from integrations.framework_kit import CreateAgent, Graph, Ledger, call
+from integrations.framework_kit import CreateAgent, Graph, Ledger, call, program
 
 # isort: split
-from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_tool_call
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    ToolRetryMiddleware,
+    dynamic_prompt,
+    wrap_model_call,
+    wrap_tool_call,
+)
 from langchain_core.messages import HumanMessage, ToolMessage
 from langchain_core.tools import InjectedToolCallId, tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
-from dsh_sched.integrations import _gathering
 from dsh_sched.integrations.langchain import from_langchain
-from dsh_sched.integrations.langchain._forks import PauseNote
 
 pytestmark = pytest.mark.loops("asyncio")
 THREAD = {"configurable": {"thread_id": "t"}}
@@ -50,11 +54,11 @@ async def converse(driver, *, by_id=False):
     """Reply to each question with its own text in capitals, and allow what is pending."""
     outcome, questions = await driver.run(), []
     while outcome.is_paused and len(questions) < 10:
-        (asked,) = driver.interrupts
+        asked, *others = driver.interrupts
         is_pending = isinstance(asked.value, list)
         questions.append("approval" if is_pending else asked.value)
         reply = {item["id"]: "allowed-once" for item in asked.value} if is_pending else asked.value.upper()
-        outcome = await driver.go(Command(resume={asked.id: reply} if by_id else reply), None)
+        outcome = await driver.go(Command(resume={asked.id: reply} if by_id or others else reply), None)
     return questions, outcome.answers
 
 
@@ -174,8 +178,7 @@ async def test_a_call_that_a_cancellation_cut_short_is_asked_about(framework, ru
 
 
 @pytest.mark.parametrize("limit", [None, 1])
-def test_a_graph_that_does_not_await_pauses_once_and_resumes(framework, tmp_path, limit, monkeypatch):
-    monkeypatch.setattr(_gathering, "WAIT_FOR_EARLIER_S", 0.5 if limit else 1000)  # For a call that has its answer.
+def test_a_graph_that_does_not_await_pauses_once_and_resumes(framework, tmp_path, limit):
     script = [[call("a", "add", n=1), call("p", "pay", n=2), call("b", "add", n=3)]]
     config = {**THREAD, "max_concurrency": limit}
     with open_blocking_runtime(store=tmp_path / "runs.db") as runtime:
@@ -188,7 +191,7 @@ def test_a_graph_that_does_not_await_pauses_once_and_resumes(framework, tmp_path
 
 
 @pytest.mark.parametrize("side", ["before", "after"])
-async def test_other_middleware_can_refuse_delay_and_change_calls(runtime, tmp_path, side, monkeypatch):
+async def test_other_middleware_can_refuse_delay_and_change_calls(runtime, tmp_path, side):
     @wrap_tool_call
     async def meddle(request, handler):
         if request.tool_call["id"] == "refused":
@@ -199,12 +202,9 @@ async def test_other_middleware_can_refuse_delay_and_change_calls(runtime, tmp_p
         answer = await handler(request)
         return answer.model_copy(update={"content": f"<{answer.text}>"})
 
-    # Only for a call that an outer middleware keeps does the limit have to pass.
-    monkeypatch.setattr(_gathering, "WAIT_FOR_EARLIER_S", 1 if side == "before" else 1000)
     Ledger().install(runtime)
-    driver = CreateAgent(
-        runtime, [[call("refused", "add", n=1), call("late", "add", n=2), call("c", "add", n=3)]], tmp_path
-    )
+    script = [[call("refused", "add", n=1), call("late", "add", n=2), call("c", "add", n=3)]]
+    driver = CreateAgent(runtime, script, tmp_path, programs_skip_middleware=True)
     setattr(driver, side, [meddle])
     assert (await driver.run()).answers == {"refused": "refused", "late": "<10>", "c": "<13>"}
 
@@ -244,8 +244,7 @@ async def test_an_unknown_name_is_answered_with_the_scopes_tools_too(runtime, tm
     assert ("add, pay" in answers["x"], answers["a"]) == (True, "1")
 
 
-def test_a_tool_in_a_later_batch_of_its_turn_gets_its_replies(tmp_path, monkeypatch):
-    monkeypatch.setattr(_gathering, "WAIT_FOR_EARLIER_S", 0.1)
+def test_a_tool_in_a_later_batch_of_its_turn_gets_its_replies(tmp_path):
     config = {**THREAD, "max_concurrency": 1}
     with open_blocking_runtime(store=tmp_path / "runs.db") as runtime:
         Ledger().install(runtime)
@@ -286,24 +285,17 @@ async def test_a_fork_during_a_pause_repeats_nothing_and_a_later_replay_is_new(f
 async def test_a_paused_turn_whose_calls_were_edited_is_refused_until_that_is_undone(framework, runtime, tmp_path):
     ledger = Ledger().install(runtime)
     graph, approval = await paused_graph(framework, runtime, tmp_path)
-    message = (await graph.aget_state(THREAD)).values["messages"][-1]
-    edited = message.model_copy(update={"tool_calls": message.tool_calls[:2]})
+    message = (await graph.aget_state(THREAD)).values["messages"][1]
+    edited = message.model_copy(
+        update={"tool_calls": [*message.tool_calls[:2], {**message.tool_calls[2], "args": {"n": 30}}]}
+    )
     await graph.aupdate_state(THREAD, {"messages": [edited]}, as_node="model")
-    with pytest.raises(ValueError, match="calls have changed since it paused"):
+    with pytest.raises(ValueError, match="cannot be edited"):
         await graph.ainvoke(approval, THREAD)
     assert ledger.effects == ["add 1"]
     await graph.aupdate_state(THREAD, {"messages": [message]}, as_node="model")
     await graph.ainvoke(approval, THREAD)
     assert ledger.effects == ["add 1", "pay 2", "add 3"]
-
-
-def test_the_first_version_of_a_pauses_note_is_read():
-    store, name = MemoryStore(), hashlib.sha256(b'"place"').hexdigest()
-    hold = store.hold('["langgraph-pauses"]', name, create=True)
-    calls = hashlib.sha256(b'[["a", "add", {"n": 1}]]').hexdigest()
-    hold.append([f'{{"version": 1, "runId": "old", "calls": "{calls}", "endedIn": null}}'.encode()])
-    hold.release()
-    assert PauseNote(store, "place", "new", [call("a", "add", n=1)]).find_run_id() == "old"
 
 
 async def test_a_reply_is_kept_when_a_parallel_tool_asks_first(framework, runtime, tmp_path):
@@ -332,3 +324,142 @@ async def test_a_reply_to_a_question_from_before_a_fork_shifts_no_later_reply(fr
     for _ in range(3):
         state = await graph.ainvoke(Command(resume=state["__interrupt__"][0].value.upper()), THREAD)
     assert state["messages"][2].text == "X 1, X 2"
+
+
+async def test_one_reply_answers_one_question_though_the_graph_is_invoked_again(framework, runtime, tmp_path):
+    runtime.register(from_langchain(ask))
+    driver = framework(runtime, [[call("x", "ask", topic="x")]], tmp_path)
+    await driver.run()
+    by_id = Command(resume={driver.interrupts[0].id: "stale"})
+    for given in (Command(resume="one"), None, by_id):
+        assert (await driver.go(given, None)).asked == ["x 2"]
+    assert (await driver.go(Command(resume="two"), None)).answers == {"x": "one, two"}
+
+
+async def test_the_questions_of_parallel_tools_are_shown_together(framework, runtime, tmp_path):
+    runtime.register(from_langchain(ask, is_concurrency_safe=True))
+    driver = framework(runtime, [[call("x", "ask", topic="x"), call("y", "ask", topic="y")]], tmp_path)
+    outcome = await driver.run()
+    for number in (1, 2):
+        assert sorted(outcome.asked) == [f"x {number}", f"y {number}"]
+        outcome = await driver.go(Command(resume={each.id: each.value.upper() for each in driver.interrupts}), None)
+    assert outcome.answers == {"x": "X 1, X 2", "y": "Y 1, Y 2"}
+
+
+async def test_no_call_starts_before_the_checkpoint_of_its_step_is_saved(framework, runtime, tmp_path):
+    class Slow(InMemorySaver):
+        async def aput(self, config, checkpoint, *more):
+            await anyio.sleep(0.05)
+            saved = await super().aput(config, checkpoint, *more)
+            seen.append((len(checkpoint["channel_values"].get("messages", ())), len(ledger.effects)))
+            return saved
+
+    ledger, seen = Ledger().install(runtime), []
+    agent = framework(runtime, [[call("n", "note", text="hi")]], tmp_path).build(None)
+    outer = StateGraph(MessagesState).add_node("agent", agent).add_edge(START, "agent").compile(Slow())
+    await outer.ainvoke({"messages": ["go"]}, THREAD)
+    assert (ledger.effects, {effects for messages, effects in seen if messages <= 2}) == (["hi"], {0})
+
+
+@pytest.mark.parametrize("way", ["exit", "subgraph"])
+async def test_a_graph_that_does_not_save_each_step_is_refused(framework, runtime, tmp_path, way):
+    ledger = Ledger().install(runtime)
+    agent = framework(runtime, [[call("a", "add", n=1)]], tmp_path).build(False if way == "subgraph" else None)
+    outer = StateGraph(MessagesState).add_node("agent", agent).add_edge(START, "agent").compile(InMemorySaver())
+    with pytest.raises(ValueError, match="does not save each step"):
+        await outer.ainvoke({"messages": ["go"]}, THREAD, durability="exit" if way == "exit" else "async")
+    assert ledger.effects == []
+
+
+async def test_an_artifact_is_stored_with_the_checkpointers_serializer(framework, runtime, tmp_path):
+    import pandas
+
+    @tool(response_format="content_and_artifact")
+    def query() -> tuple[str, object]:
+        """Query."""
+        return "2 rows", pandas.DataFrame({"n": [1, 2]})
+
+    Ledger().install(runtime)
+    runtime.register(from_langchain(query))
+    saver = InMemorySaver(serde=JsonPlusSerializer(pickle_fallback=True))
+    graph = framework(runtime, [[call("q", "query"), call("p", "pay", n=1)]], tmp_path).build(saver)
+    (asked,) = (await graph.ainvoke({"messages": ["go"]}, THREAD))["__interrupt__"]
+    done = await graph.ainvoke(Command(resume={asked.value[0]["id"]: "allowed-once"}), THREAD)
+    assert done["messages"][2].artifact["n"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("mode", ["batched", "per_call"])
+async def test_a_program_cannot_call_a_tool_that_has_a_reviewer(runtime, tmp_path, mode, side):
+    ledger = Ledger().install(runtime)
+    driver = CreateAgent(runtime, [[program("await tools.note(text='free')\nawait tools.add(n=1)")]], tmp_path)
+    harmless = [ToolRetryMiddleware(), dynamic_prompt(lambda request: "Be kind.")]
+    setattr(driver, side, [HumanInTheLoopMiddleware({"add": True}, interrupt_mode=mode), *harmless])
+    assert ("has a reviewer" in (await driver.run()).answers["p"], ledger.effects) == (True, ["free"])
+
+
+@pytest.mark.parametrize("hook", [wrap_model_call, wrap_tool_call])
+async def test_programs_are_not_offered_beside_middleware_that_may_be_a_gate(runtime, tmp_path, hook):
+    async def screen(request, handler):
+        return await handler(request)
+
+    driver = CreateAgent(runtime, [], tmp_path)
+    driver.after = [hook(screen)]
+    with pytest.raises(ValueError, match=r"would not pass screen.*programs_skip_middleware"):
+        await driver.run()
+    assert driver.requests == 0
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("is_durable", [False, True])
+async def test_no_call_overtakes_one_that_a_reviewer_holds(tmp_path, side, is_durable):
+    async with open_runtime(store=tmp_path / "runs.db" if is_durable else None) as runtime:
+        ledger = Ledger().install(runtime)
+        driver = CreateAgent(runtime, [[call("a", "add", n=1), call("b", "add", n=2)]], tmp_path)
+        rule = {"allowed_decisions": ["approve"], "when": lambda request: request.tool_call["id"] == "a"}
+        setattr(driver, side, [HumanInTheLoopMiddleware({"add": rule}, interrupt_mode="per_call")])
+        assert ((await driver.run()).is_paused, ledger.effects) == (True, [])
+        assert (await driver.go(Command(resume={"type": "approve"}), None)).answers == {"a": "1", "b": "3"}
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+async def test_each_call_has_the_context_variables_that_middleware_set_for_it(runtime, tmp_path, side):
+    variable = contextvars.ContextVar("variable")
+
+    @wrap_tool_call
+    async def label(request, handler):
+        variable.set(request.tool_call["id"])
+        return await handler(request)
+
+    runtime.register(our_tool(name="read", is_concurrency_safe=True)(lambda: variable.get()))
+    driver = CreateAgent(runtime, [[call(id, "read") for id in "abc"]], tmp_path, programs_skip_middleware=True)
+    setattr(driver, side, [label])
+    assert (await driver.run()).answers == {id: id for id in "abc"}
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("is_durable", [False, True])
+@pytest.mark.parametrize("is_propagated", [False, True])
+async def test_retry_middleware_retries_before_the_next_call_runs(tmp_path, side, is_durable, is_propagated):
+    @our_tool
+    async def flaky() -> str:
+        ledger.effects.append("try")
+        if len(ledger.effects) < 3:
+            raise ConnectionError
+        return "through"
+
+    @wrap_tool_call
+    async def again(request, handler):
+        while (answer := await handler(request)).status == "error":
+            pass
+        return answer
+
+    async with open_runtime(store=tmp_path / "runs.db" if is_durable else None) as runtime:
+        ledger = Ledger().install(runtime)
+        runtime.register(flaky)
+        if is_propagated:
+            runtime.propagate(ConnectionError)
+        driver = CreateAgent(runtime, [[call("f", "flaky"), call("a", "add", n=1)]], tmp_path)
+        setattr(driver, side, [ToolRetryMiddleware(initial_delay=0) if is_propagated else again])
+        assert (await driver.run()).answers == {"f": "through", "a": "1"}
+    assert ledger.effects == ["try", "try", "try", "add 1"]

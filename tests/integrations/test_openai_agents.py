@@ -1,3 +1,5 @@
+import asyncio
+import dataclasses
 import gc
 import weakref
 
@@ -6,11 +8,13 @@ import pytest
 
 from dsh_sched import ImageBlock, TextBlock, ToolRunContext, UserMessage, tool
 from dsh_sched.aio import open_runtime
-from dsh_sched.integrations import _turn
-from integrations.framework_kit import AgentsSDK, Ledger, call
+from integrations.framework_kit import AgentsSDK, Ledger, call, picture, program
 
 # isort: split
 import agents
+from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
+
+from dsh_sched.integrations import openai_agents
 
 pytestmark = pytest.mark.loops("asyncio")
 
@@ -35,34 +39,26 @@ def guarded(tools):
 
 
 async def test_images_and_contexts_are_parts_of_the_output(runtime, tmp_path):
-    @tool(render=lambda args, value: [TextBlock("a dot"), ImageBlock("image/png", "AAAA")])
+    @tool(render=lambda args, value: [TextBlock("a dot"), ImageBlock("image/png", picture())])
     def draw(ctx: ToolRunContext) -> None:
         ctx.defer_context(UserMessage("mind the dot"))
 
     runtime.register(draw)
     assert (await AgentsSDK(runtime, [[call("a", "draw")]], tmp_path).run()).answers["a"] == [
         {"type": "input_text", "text": "a dot"},
-        {"type": "input_image", "image_url": "data:image/png;base64,AAAA"},
+        {"type": "input_image", "image_url": f"data:image/png;base64,{picture()}"},
         {"type": "input_text", "text": "mind the dot"},
     ]
 
 
-async def test_guardrails_refuse_and_delay_calls_and_the_order_holds(tmp_path):
-    async with open_runtime() as runtime:
+@pytest.mark.parametrize("is_durable", [False, True])
+async def test_guardrails_refuse_and_delay_calls_and_the_order_holds(tmp_path, is_durable):
+    async with open_runtime(store=tmp_path / "runs.db" if is_durable else None) as runtime:
         Ledger().install(runtime)
         script = [[call("refused", "add", n=1), call("late", "add", n=2), call("c", "add", n=3)]]
         driver = AgentsSDK(runtime, script, tmp_path)
         driver.adjust = guarded
         assert (await driver.run()).answers == {"refused": "refused", "late": "2", "c": "5"}
-
-
-async def test_a_guardrail_that_would_come_too_late_is_refused(runtime, tmp_path):
-    ledger = Ledger().install(runtime)
-    driver = AgentsSDK(runtime, [[call("refused", "add", n=1)]], tmp_path)
-    driver.adjust = guarded
-    with pytest.raises(agents.UserError, match=r"scope\.guard"):
-        await driver.run()
-    assert ledger.effects == []
 
 
 async def test_in_a_program_only_the_approver_can_allow_a_call(runtime, tmp_path):
@@ -75,16 +71,25 @@ async def test_in_a_program_only_the_approver_can_allow_a_call(runtime, tmp_path
     assert (ledger.effects, outcome.output, "cannot pause here" in outcome.answers["p"]) == (["pay 1"], "done", True)
 
 
-@pytest.mark.parametrize("first", ["p", "a"])
-async def test_approved_calls_run_and_undecided_ones_wait(runtime, tmp_path, first):
+@pytest.mark.parametrize(
+    ("calls", "effects", "answer"),
+    [
+        ([call("q", "pay", n=2), call("p", "pay", n=1)], ["pay 2", "pay 1"], "paid 2"),
+        ([call("p", "pay", n=1), call("q", "pay", n=2)], ["pay 2", "pay 1"], "paid 2"),
+        ([call("p", "pay", n=1), call("q", "add", n=2)], ["pay 1"], "an earlier one waits"),
+    ],
+)
+async def test_an_approved_call_runs_unless_it_would_overtake_an_undecided_one(
+    runtime, tmp_path, calls, effects, answer
+):
     ledger = Ledger().install(runtime)
-    driver = AgentsSDK(runtime, [[call("p", "pay", n=1), call("a", "add", n=2)]], tmp_path)
+    driver = AgentsSDK(runtime, [calls], tmp_path)
     await driver.run()
-    (second,) = {"p", "a"} - {first}
-    await driver.resume({second: None})
-    assert (driver.waiting, len(ledger.effects)) == ([second], 1)
-    assert (await driver.resume({})).answers == {"p": "paid 1", "a": "2"}
-    assert len(ledger.effects) == 2
+    await driver.resume({"p": None})
+    assert (driver.waiting, ledger.effects) == (["p"], effects[:-1])
+    answers = (await driver.resume({})).answers
+    assert (answers["p"], answer in answers["q"], ledger.effects) == ("paid 1", True, effects)
+    assert [run.state for run in await runtime.runs()] == ["finished"]
 
 
 async def test_a_state_that_is_resumed_twice_runs_its_call_once(runtime, tmp_path):
@@ -122,21 +127,90 @@ async def test_the_tools_keep_nothing_of_a_run_that_has_ended(runtime, tmp_path)
     assert usage() is None
 
 
-async def test_a_tool_that_fails_with_the_words_of_a_withdrawal_runs_once(runtime, tmp_path):
-    runs = []
-
-    @tool
-    def echo(text: str) -> None:
-        runs.append(text)
-        raise ValueError(text)
-
-    runtime.register(echo)
-    await AgentsSDK(runtime, [[call("e", "echo", text=_turn._WITHDRAWN)]], tmp_path).run()
-    assert len(runs) == 1
-
-
 async def test_a_call_with_a_blank_id_is_refused_in_a_durable_turn(runtime, tmp_path):
     ledger = Ledger().install(runtime)
     with anyio.fail_after(20), pytest.raises(Exception, match=r"blank id|non-empty"):
         await AgentsSDK(runtime, [[call(" ", "add", n=1)]], tmp_path).run()
     assert ledger.effects == []
+
+
+def changing(name, **fields):
+    return lambda tools: [dataclasses.replace(each, **fields) if each.name == name else each for each in tools]
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+async def test_no_call_overtakes_one_that_the_sdks_own_approval_holds(tmp_path, is_durable):
+    async def only_the_first(context, arguments, call_id):
+        await anyio.sleep(0.01)
+        return call_id == "a"
+
+    async with open_runtime(store=tmp_path / "runs.db" if is_durable else None) as runtime:
+        ledger = Ledger().install(runtime)
+        driver = AgentsSDK(runtime, [[call("a", "add", n=1), call("b", "add", n=2)]], tmp_path)
+        driver.adjust = changing("add", needs_approval=only_the_first)
+        await driver.run()
+        assert (driver.waiting, ledger.effects) == (["a", "b"], [])
+        assert (await driver.resume({})).answers == {"a": "1", "b": "3"}
+
+
+@pytest.mark.parametrize(
+    "adjust",
+    [
+        lambda tools: [each for each in tools if each.name != "add"],
+        changing("add", needs_approval=True),
+        changing("add", is_enabled=False),
+        lambda tools: [
+            *guarded([each for each in tools if each.name == "add"]),
+            *(e for e in tools if e.name != "add"),
+        ],
+    ],
+)
+async def test_a_program_cannot_call_a_tool_that_the_agent_lacks_or_checks(runtime, tmp_path, adjust):
+    ledger = Ledger().install(runtime)
+    driver = AgentsSDK(runtime, [[program("await tools.note(text='free')\nawait tools.add(n=1)")]], tmp_path)
+    driver.adjust = adjust
+    assert ("call it directly" in (await driver.run()).answers["p"], ledger.effects) == (True, ["free"])
+
+
+async def test_agents_that_run_as_tools_and_use_one_call_id_get_their_own_answers(runtime):
+    both = asyncio.Barrier(2)
+
+    @tool(is_concurrency_safe=True)
+    async def echo(text: str) -> str:
+        await both.wait()
+        return text
+
+    def helper(name):
+        def repeat(request):
+            return [assistant_message(request.input[-1]["output"])]
+
+        steps = [[function_call("echo", {"text": name}, call_id="call_0")], ModelStep.respond(repeat)]
+        return agents.Agent(name=name, model=ScriptedModel(steps), tools=shared).as_tool(name, "Helps.")
+
+    runtime.register(echo)
+    shared = openai_agents.tools(runtime)
+    steps = [[function_call(name, {"input": "go"}, call_id=name) for name in "xy"], [assistant_message("done")]]
+    result = await agents.Runner.run(
+        agents.Agent(name="boss", model=ScriptedModel(steps), tools=[*map(helper, "xy")]), "go"
+    )
+    assert [item["output"] for item in result.to_input_list() if "output" in item] == ["x", "y"]
+
+
+@pytest.mark.parametrize("is_approved", [False, True])
+async def test_a_tool_in_a_namespace_is_approved_or_rejected_like_any_other(runtime, tmp_path, is_approved):
+    ledger = Ledger().install(runtime)
+    calls = [call("p", "pay", n=1), call("a", "add", n=2)]
+    driver = AgentsSDK(runtime, [[{**each, "namespace": "bank"} for each in calls]], tmp_path)
+    driver.adjust = lambda tools: agents.tool_namespace(name="bank", description="Money.", tools=tools)
+    await driver.run()
+    assert (await driver.resume({"p": is_approved})).answers["a"] == "2"
+    assert ledger.effects == [*["pay 1"] * is_approved, "add 2"]
+
+
+async def test_the_sdks_timeout_holds_in_a_durable_turn(runtime, tmp_path):
+    Ledger().install(runtime)
+    driver = AgentsSDK(runtime, [[call("m", "meet", first=True), call("a", "add", n=1)]], tmp_path)
+    driver.adjust = changing("meet", timeout_seconds=0.05)
+    answers = (await driver.run()).answers
+    assert ("timed out after 0.05" in answers["m"], answers["a"]) == (True, "1")
+    assert [run.state for run in await runtime.runs()] == ["finished"]

@@ -1,21 +1,23 @@
 import asyncio
+import dataclasses
 
 import anyio
+import attrs
 import pydantic
 import pytest
 
-from dsh_sched import ImageBlock, TextBlock, ToolError, ToolRunContext, UserMessage, tool
+from dsh_sched import Allow, ImageBlock, TextBlock, ToolError, ToolRunContext, UserMessage, tool
 from dsh_sched.aio import open_runtime
-from dsh_sched.integrations import _gathering
 from dsh_sched.integrations.pydantic_ai import Toolset
-from integrations.framework_kit import Ledger, PydanticAI, call
+from integrations.framework_kit import Ledger, PydanticAI, call, picture, program
 
 # isort: split
-from pydantic_ai import Agent, DeferredToolResults, ToolApproved
-from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai import Agent, ModelRetry, ToolApproved, UserError
+from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 from pydantic_ai.toolsets import CombinedToolset
 
 pytestmark = pytest.mark.loops("asyncio")
+ADDS = "await tools.note(text='free')\nawait tools.add(n=1)"
 
 
 @pytest.fixture
@@ -25,7 +27,7 @@ async def runtime(tmp_path):
 
 
 async def test_images_errors_and_contexts_take_the_frameworks_form(runtime, tmp_path):
-    @tool(render=lambda args, value: [TextBlock("a dot"), ImageBlock("image/png", b"dot")])
+    @tool(render=lambda args, value: [TextBlock("a dot"), ImageBlock("image/png", picture())])
     def draw(fail: bool, ctx: ToolRunContext) -> None:
         ctx.defer_context(UserMessage(f"context {fail}"))
         if fail:
@@ -36,7 +38,7 @@ async def test_images_errors_and_contexts_take_the_frameworks_form(runtime, tmp_
     driver = PydanticAI(runtime, script, tmp_path)
     outcome = await driver.run()
     text, image = outcome.answers["a"]
-    assert (text, image.data, image.media_type) == ("a dot", b"dot", "image/png")
+    assert (text, image.base64, image.media_type) == ("a dot", picture(), "image/png")
     assert [part.outcome for part in driver.parts if part.part_kind == "tool-return"] == ["success", *["failed"] * 4]
     prompts = [str(part.content) for part in driver.parts if part.part_kind == "user-prompt"]
     assert sorted(prompts) == ["['context False']", "context True", "go"]
@@ -92,15 +94,24 @@ async def test_a_denied_program_stops_and_what_it_unblocks_is_asked_about(runtim
     assert (ledger.effects, [run.state for run in await runtime.runs()]) == ([], ["finished"])
 
 
-async def test_an_approval_that_is_sent_twice_with_its_metadata_grants_nothing_new(runtime, tmp_path):
+@pytest.mark.parametrize("history", ["first", "latest"])
+@pytest.mark.parametrize("has_metadata", [False, True])
+async def test_an_approval_that_is_sent_twice_grants_nothing_new(runtime, tmp_path, has_metadata, history):
     ledger = Ledger().install(runtime)
-    code = "await tools.pay(n=1)\nawait tools.pay(n=2)"
-    driver = PydanticAI(runtime, [[call("p", "run_code", code=code, description="Pay")]], tmp_path)
+    driver = PydanticAI(runtime, [[program("await tools.pay(n=5)\nawait tools.pay(n=90000)")]], tmp_path)
     await driver.run()
-    shown = driver.result.output.metadata
+    first = driver.result
+    results = first.output.build_results(approve_all=True, metadata=first.output.metadata if has_metadata else None)
     for _ in range(2):
-        assert (await driver.resume({}, shown)).is_paused
-    assert ledger.effects == ["pay 1"]
+        messages = (first if history == "first" else driver.result).all_messages()
+        await driver.go(None, message_history=messages, deferred_tool_results=results)
+        assert [item["arguments"] for item in driver.result.output.metadata["p"]["pending"]] == [{"n": 90000}]
+    if not has_metadata:  # A loop that never names what it approves must not go on for ever.
+        with pytest.raises(UserError, match=r"metadata=requests\.metadata"):
+            await driver.resume({}, {})
+    assert ledger.effects == ["pay 5"]
+    await driver.resume({})
+    assert ledger.effects == ["pay 5", "pay 90000"]
 
 
 async def test_an_unknown_outcome_needs_an_answer_of_its_own(runtime, tmp_path):
@@ -143,16 +154,13 @@ async def test_a_handler_can_answer_within_the_run(runtime, tmp_path):
     assert (outcome.asked, ledger.effects) == (["q"], ["pay 1", "add 2"])
 
 
-async def test_wrappers_rename_and_hold_back_calls(runtime, tmp_path, monkeypatch):
-    monkeypatch.setattr(_gathering, "WAIT_FOR_EARLIER_S", 0.1)
+async def test_wrappers_rename_and_hold_back_calls(runtime, tmp_path):
     ledger = Ledger().install(runtime)
     driver = PydanticAI(runtime, [[call("a", "my_add", n=1), call("b", "my_add", n=2)]], tmp_path)
     driver.wrap = lambda toolset: toolset.approval_required(lambda ctx, tool, args: args["n"] == 1).prefixed("my")
     await driver.run()
-    assert ledger.effects == ["add 2"]
-    results = DeferredToolResults(approvals={"a": True})
-    outcome = await driver.go(None, message_history=driver.result.all_messages(), deferred_tool_results=results)
-    assert outcome.answers == {"a": "3", "b": "2"}
+    assert ledger.effects == []
+    assert (await driver.resume({})).answers == {"a": "1", "b": "3"}
 
 
 async def test_calls_that_the_framework_runs_one_at_a_time_pause_and_resume(runtime, tmp_path):
@@ -201,3 +209,83 @@ async def test_two_toolsets_of_one_scope_share_a_batch(tmp_path, is_durable):
         driver = PydanticAI(runtime, [[call("a", "y_add", n=1), call("b", "x_add", n=10)]], tmp_path)
         driver.wrap = lambda toolset: CombinedToolset([toolset.prefixed("x"), Toolset(runtime).prefixed("y")])
         assert (await driver.run()).answers == {"a": "1", "b": "11"}
+
+
+@pytest.mark.parametrize("mode", ["both", "ptc"])
+@pytest.mark.parametrize("gate", ["approval_required", "prepared"])
+async def test_a_programs_call_is_asked_about_if_the_toolset_wants_approval(runtime, tmp_path, mode, gate):
+    def declare(ctx, tools):
+        return [dataclasses.replace(each, kind="unapproved") if each.name == "add" else each for each in tools]
+
+    ledger, agent = Ledger().install(runtime), runtime.agent("clerk")
+    agent.present_as(mode)
+    driver = PydanticAI(agent, [[call("p", "my_run_code", **program(ADDS)["args"])]], tmp_path)
+    rule = declare if gate == "prepared" else lambda ctx, tool, args: tool.name == "add"
+    driver.wrap = lambda toolset: getattr(toolset, gate)(rule).prefixed("my")
+    await driver.run()
+    (item,) = driver.result.output.metadata["p"]["pending"]
+    assert (item["name"], item["arguments"], ledger.effects) == ("add", {"n": 1}, ["free"])
+    assert ((await driver.resume({})).output, ledger.effects) == ("done", ["free", "add 1"])
+
+
+@pytest.mark.parametrize("is_overruled", [False, True])
+@pytest.mark.parametrize("gate", ["filtered", "hook", "approval_required"])
+async def test_a_program_cannot_get_round_a_filter_or_a_hook(tmp_path, gate, is_overruled):
+    async def refuse(ctx, *, call, tool_def, args):
+        if tool_def.name == "add":
+            raise ModelRetry("not that")
+        return args
+
+    async def allow(execution, next):
+        return Allow()
+
+    async with open_runtime(mode="ptc") as runtime:
+        if is_overruled:
+            runtime.on("tools/pre-execute", allow)
+        ledger = Ledger().install(runtime)
+        driver = PydanticAI(runtime, [[program(ADDS)]], tmp_path)
+        if gate == "hook":
+            driver.capabilities = [Hooks(before_tool_execute=refuse)]
+        elif gate == "filtered":
+            driver.wrap = lambda toolset: toolset.filtered(lambda ctx, tool: tool.name != "add")
+        else:
+            driver.wrap = lambda toolset: toolset.approval_required(lambda ctx, tool, args: tool.name == "add")
+        answer = (await driver.run()).answers["p"]
+    words = {"filtered": "not available", "hook": "not that", "approval_required": "approval"}[gate]
+    assert (ledger.effects, words in answer) == (["free"], True), answer
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+@pytest.mark.parametrize("gate", ["approval_required", "prepared"])
+async def test_only_calls_that_could_overlap_pass_one_that_the_toolset_holds(tmp_path, gate, is_durable):
+    def declare(ctx, tools):
+        return [dataclasses.replace(each, kind="unapproved") if each.name == "held" else each for each in tools]
+
+    async with open_runtime(store=tmp_path / "runs.db" if is_durable else None) as runtime:
+        ledger = Ledger().install(runtime)
+        runtime.register(attrs.evolve(runtime.get("note"), name="held"))
+        script = [[call("h", "held", text="held"), call("n", "note", text="beside"), call("a", "add", n=1)]]
+        driver = PydanticAI(runtime, script, tmp_path)
+        rule = declare if gate == "prepared" else lambda ctx, tool, args: tool.name == "held"
+        driver.wrap = lambda toolset: getattr(toolset, gate)(rule)
+        await driver.run()
+        assert ledger.effects == ["beside"]
+        assert ((await driver.resume({})).output, ledger.effects) == ("done", ["beside", "held", "add 1"])
+
+
+async def test_a_handler_can_deny_one_call_and_approve_the_one_behind_it(runtime, tmp_path):
+    ledger = Ledger().install(runtime)
+    driver = PydanticAI(runtime, [[call("p", "pay", n=1), call("a", "add", n=2)]], tmp_path)
+    answers = {"p": False, "a": True}
+    driver.capabilities = [HandleDeferredToolCalls(lambda ctx, requests: requests.build_results(approvals=answers))]
+    assert ((await driver.run()).output, ledger.effects) == ("done", ["add 2"])
+    assert [run.state for run in await runtime.runs()] == ["finished"]
+
+
+async def test_the_words_of_a_model_retry_reach_the_model(runtime, tmp_path):
+    @tool
+    def picky() -> None:
+        raise ModelRetry("try a smaller number")
+
+    runtime.register(picky)
+    assert "try a smaller number" in (await PydanticAI(runtime, [[call("c", "picky")]], tmp_path).run()).answers["c"]

@@ -9,9 +9,10 @@ import pytest
 
 from dsh_sched import Accept, Block, ImageBlock, TextBlock, ToolCall, ToolRunContext, UserMessage, aio
 from dsh_sched import tool as our_tool
-from integrations.framework_kit import call
+from integrations.framework_kit import Driver, ScriptedChat, call, picture, program
 
 # isort: split
+from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import (
@@ -29,7 +30,7 @@ from langgraph.prebuilt import InjectedState, InjectedStore, ToolRuntime
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Send
 
-from dsh_sched.integrations.langchain import ToolNode, from_langchain
+from dsh_sched.integrations.langchain import Middleware, ToolNode, from_langchain
 
 pytestmark = pytest.mark.loops("asyncio")
 
@@ -70,10 +71,6 @@ def asking(*calls, **state):
 
 async def replies(node, *calls, **state):
     return (await graph_of(node).ainvoke(asking(*calls, **state)))["messages"][1:]
-
-
-def program(code):
-    return call("p", "run_code", code=code, description="Try it")
 
 
 @tool
@@ -248,9 +245,9 @@ async def test_every_kind_of_langchain_tool_runs(either):
 
 
 async def test_content_blocks_stay_blocks(either):
-    blocks = [{"type": "text", "text": "a dot"}, {"type": "image", "base64": "AAAA", "mime_type": "image/png"}]
-    picture = StructuredTool.from_function(lambda: blocks, name="picture", description="Draw.")
-    assert (await replies(either(picture), call("a", "picture")))[0].content == blocks
+    blocks = [{"type": "text", "text": "a dot"}, {"type": "image", "base64": picture(), "mime_type": "image/png"}]
+    draw = StructuredTool.from_function(lambda: blocks, name="picture", description="Draw.")
+    assert (await replies(either(draw), call("a", "picture")))[0].content == blocks
 
 
 async def test_callbacks_hear_of_each_call_once(ours):
@@ -273,7 +270,7 @@ async def test_callbacks_hear_of_each_call_once(ours):
 
 async def test_an_exception_is_an_answer_unless_the_scope_propagates_it(ours, runtime):
     node = ours(StructuredTool.from_function(lambda: 1 / 0, name="divide", description="Divide."))
-    assert (await replies(node, call("a", "divide")))[0].text == "Error: division by zero"
+    assert (await replies(node, call("a", "divide")))[0].status == "error"
     runtime.propagate(ZeroDivisionError)
     with pytest.raises(ZeroDivisionError):
         await replies(node, call("a", "divide"))
@@ -292,7 +289,9 @@ async def test_broken_repeated_and_answered_calls_each_get_one_answer(ours):
 
 
 async def test_images_are_blocks_and_contexts_follow_all_answers(ours):
-    @our_tool(render=lambda args, value: [TextBlock("a dot"), ImageBlock("image/png", "AAAA"), ImageBlock("x/y", "A")])
+    @our_tool(
+        render=lambda args, value: [TextBlock("a dot"), ImageBlock("image/png", picture()), ImageBlock("x/y", "A")]
+    )
     def draw(ctx: ToolRunContext) -> None:
         ctx.defer_context(UserMessage("mind the dot"))
 
@@ -365,3 +364,45 @@ def test_what_cannot_work_is_refused_at_registration():
     for refused, words in [(needs_host, "'client'"), (takes_object, "JSON cannot hold"), (len, "takes a BaseTool")]:
         with pytest.raises(TypeError, match=words):
             from_langchain(refused)
+
+
+@tool
+def report(fact: str, to: str) -> Command:
+    """Tell the parent graph."""
+    return Command(graph=Command.PARENT, update={"seen": [fact]}, goto=to)
+
+
+@pytest.fixture(params=["node", "agent"])
+def below_a_parent(request, runtime, tmp_path):
+    def run(*calls):
+        inner = graph_of(ToolNode(runtime))
+        if request.param == "agent":
+            model = ScriptedChat(driver=Driver(runtime, [list(calls)], tmp_path))
+            inner = create_agent(model, middleware=[Middleware(runtime)], state_schema=State)
+        outer = StateGraph(State).add_node("inner", inner).add_edge(START, "inner")
+        for name in "xy":
+            outer.add_node(name, lambda state, name=name: {"seen": [name]})
+        return outer.compile().ainvoke(asking(*calls) if request.param == "node" else {"messages": ["go"]})
+
+    runtime.register(from_langchain(report))
+    runtime.register(from_langchain(remember))
+    return run
+
+
+async def test_all_commands_for_the_parent_apply(below_a_parent):
+    done = await below_a_parent(call("a", "report", fact="1", to="x"), call("b", "report", fact="2", to="y"))
+    assert done["seen"] == ["1", "2", "x", "y"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_command_that_leaving_for_the_parent_would_lose_raises(below_a_parent, order):
+    with pytest.raises(RuntimeError, match="both for this graph and for its parent"):
+        await below_a_parent(*[call("a", "report", fact="1", to="x"), call("b", "remember", fact="2")][::order])
+
+
+async def test_the_words_of_a_tool_exception_reach_the_model(ours):
+    @our_tool
+    def native() -> None:
+        raise ToolException("closed on Sundays")
+
+    assert (await replies(ours(native), call("a", "native")))[0].text == "Error: closed on Sundays"

@@ -1,25 +1,24 @@
-"""What the agent frameworks' adapters share: choosing a scope, and the tools, calls and content that cross over."""
+"""What the agent frameworks' adapters share: choosing a scope, reaching its loop, and reading answers."""
 
 import asyncio
 import contextlib
-import json
-import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import threading
+import weakref
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar
 
 import anyio
 import outcome
 
-from .. import ContentBlock, ImageBlock, Reject, Resolve, Scope, TextBlock, ToolCall, ToolSchema
+from .. import Reject, Resolve, Scope
 from ..aio import BlockingScope
-from ..providers import openai_responses
 
 _T = TypeVar("_T")
 AnyScope: TypeAlias = Scope | BlockingScope
 
 RUN_CODE = "run_code"
-_IMAGE_TYPES = ("image/gif", "image/jpeg", "image/png", "image/webp")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_listeners_added: weakref.WeakKeyDictionary[Scope, set[object]] = weakref.WeakKeyDictionary()
+_listeners_lock = threading.Lock()
 
 
 def scope_chooser(scope: AnyScope | None, scope_for: Callable[[_T], AnyScope] | None) -> Callable[[_T], AnyScope]:
@@ -41,77 +40,12 @@ def inner(scope: AnyScope) -> Scope:
     return scope.scope if isinstance(scope, BlockingScope) else scope
 
 
-def offered_tools(scope: AnyScope, *, with_prompt: bool) -> list[ToolSchema]:
-    """As the providers send them. ``with_prompt`` is for where the system prompt is out of reach."""
-    tools = []
-    for sent in openai_responses.tools(inner(scope)):
-        description = sent["description"]
-        if with_prompt and sent["name"] == RUN_CODE:
-            description += f"\n\n{prompt_of(scope)}"
-        tools.append(ToolSchema(sent["name"], description, sent["parameters"]))
-    return tools
-
-
-def prompt_of(scope: AnyScope) -> str | None:
-    return None if scope.mode == "native" else _sendable(scope.sdk_prompt())
-
-
-def read_call(scope: AnyScope, call_id: str, name: str, arguments: object) -> ToolCall:
-    """``arguments`` is text or a value. Aliases and slips are undone as the providers do."""
-    definition = scope.get(name)
-    if definition is not None and _has_no_slip(arguments, definition.parameters):
-        return ToolCall(call_id, name, arguments)
-    text = _text_of(arguments)
-    item = {"type": "function_call", "call_id": call_id, "name": name, "arguments": text}
-    (call,) = openai_responses.calls(inner(scope), [item])
-    return call if text is not None else ToolCall.malformed(call_id, call.name, "they are not JSON")
-
-
-def _has_no_slip(arguments: object, parameters: Mapping[str, Any]) -> bool:
-    """Most calls are flat and plainly right. Passing those through text would double the cost of a batch."""
-    if not isinstance(arguments, dict):
-        return False
-    properties = parameters.get("properties", {})
-    for key, value in arguments.items():
-        schema = properties.get(key)
-        if not isinstance(schema, dict):
-            return False
-        if not isinstance(value, (int, float)) and not (isinstance(value, str) and schema.get("type") == "string"):
-            return False
-    return True
-
-
-def _text_of(arguments: object) -> str | None:
-    try:
-        return arguments if isinstance(arguments, str) else json.dumps(arguments)
-    except (TypeError, ValueError, RecursionError):
-        return None
-
-
-def showable(content: Iterable[ContentBlock]) -> list[ContentBlock]:
-    """Without what a model's API would refuse, since that stays in the history and fails every later request."""
-    shown: list[ContentBlock] = []
-    for block in content:
-        if isinstance(block, TextBlock):
-            shown += [TextBlock(_sendable(block.text))] if block.text.strip() else []
-        elif block.media_type in _IMAGE_TYPES and block.data:
-            shown.append(ImageBlock(block.media_type, "".join(block.data.split())))
-        else:
-            shown.append(TextBlock(_sendable(f"[an image of type {block.media_type}, which cannot be shown]")))
-    return shown
-
-
-def text_or_blocks(content: Iterable[ContentBlock]) -> str | list[ContentBlock]:
-    """One text, unless there is an image."""
-    blocks = showable(content)
-    texts = [block.text for block in blocks if isinstance(block, TextBlock)]
-    if len(texts) < len(blocks):
-        return blocks
-    return "\n".join(texts) or "(no output)"
-
-
-def _sendable(text: str) -> str:
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+def add_once(scope: Scope, add: Callable[[Scope], None]) -> None:
+    with _listeners_lock:
+        added = _listeners_added.setdefault(scope, set())
+        if add not in added:
+            add(scope)
+            added.add(add)
 
 
 def read_answers(answers: object) -> dict[str, Any]:
@@ -130,20 +64,36 @@ def _read_answer(answer: object) -> object:
     return answer
 
 
-async def on_own_loop(scope: AnyScope, function: Callable[[Scope], Awaitable[_T]]) -> _T:
-    """Await ``function`` where the scope lives. A cancellation reaches it there, and waits for it."""
-    if not isinstance(scope, BlockingScope):
-        return await function(scope)
-    here = asyncio.get_running_loop()
+def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
-        there = scope.call(_running_loop)
-    except RuntimeError:  # This is its loop already. Or the runtime is closed, as the scope will then say.
-        there = here
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def loop_of(scope: AnyScope) -> asyncio.AbstractEventLoop:
+    async def tell(scope: Scope) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
+    if isinstance(scope, BlockingScope):
+        try:
+            return scope.call(tell)
+        except RuntimeError:
+            if running_loop() is None:  # Otherwise this is its loop, or it is closed, as the scope will then say.
+                raise
+    return asyncio.get_running_loop()
+
+
+async def on_loop(there: asyncio.AbstractEventLoop, function: Callable[[], Awaitable[_T]]) -> _T:
+    """Await ``function`` on that loop. A cancellation reaches it there, and waits for it."""
+    here = asyncio.get_running_loop()
+    if here is there:
+        return await function()
     ended: asyncio.Future[None] = here.create_future()
     tasks: list[asyncio.Task[outcome.Outcome[_T]]] = []
 
     def start() -> None:
-        tasks.append(there.create_task(outcome.acapture(function, scope.scope)))
+        tasks.append(there.create_task(outcome.acapture(function)))
         tasks[0].add_done_callback(lambda task: here.call_soon_threadsafe(ended.set_result, None))
 
     there.call_soon_threadsafe(start)
@@ -156,8 +106,9 @@ async def on_own_loop(scope: AnyScope, function: Callable[[Scope], Awaitable[_T]
     return tasks[0].result().unwrap()
 
 
-async def _running_loop(scope: Scope) -> asyncio.AbstractEventLoop:
-    return asyncio.get_running_loop()
+async def in_thread(function: Callable[[], _T]) -> _T:
+    """For a store's methods. The limiter is its own, or it would queue behind the host's blocking work."""
+    return await anyio.to_thread.run_sync(function, limiter=anyio.CapacityLimiter(1))
 
 
 async def wait_despite_cancellation(future: "asyncio.Future[Any]") -> None:

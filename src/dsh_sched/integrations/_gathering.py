@@ -1,141 +1,166 @@
-"""Making one batch of calls that a framework starts one by one.
+"""Which calls of a turn may be handed to its batch, when a framework starts each in a task of its own.
 
-A framework gives each call of a turn a task of its own, in which its hooks may delay, change or refuse it. So a call
-cannot be started before its task brings it here, and it may never come. Those that have come wait for the rest, and
-then run together, in the model's order. Where the framework does not say that a call will not come, the wait has a
-limit. One that comes later is in the next batch, which starts when this one has ended: two exclusive calls never
-overlap, and no wait is endless.
+The framework's hooks may delay, change or refuse a call before it arrives, and may send it again when it has failed.
+So each call has a *place*, in the model's order, and the adapter says what becomes of its task:
+
+    COMING ──► ARRIVED ──► RUNNING ──► GONE       its task has ended, with an answer for the model
+       │          │           ├──────► WAITING    the batch has it, and it waits for an answer there
+       └──────────┴───────────┴──────► HELD       its task has ended without one: the framework asks, or has failed
+
+A call that has arrived goes on once every earlier one has. It never waits for a later call, which may be unable to
+start, and nothing here knows the time. Two rules look further back, at calls that it may not overlap with. It waits
+while one of those is RUNNING, which lasts through that call's retries; and it is held if one of those is HELD.
 """
 
 import asyncio
 import contextvars
-from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
+import enum
+import posixpath
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import attrs
 
-from .. import AbortSignal, ToolCall
-from ._frameworks import wait_despite_cancellation
+from .. import AbortSignal, Claims, Pending, ToolCall, ToolExecutionMode, ToolExecutionResult
 
-_T = TypeVar("_T")
+_READS_EVERYTHING = Claims(reads=["/"])
 
-# Going ahead of an earlier call breaks the order. Going without a later one only loses overlap, and that one may be
-# unable to come, as when the framework runs one call at a time.
-WAIT_FOR_EARLIER_S = 5.0
-WAIT_FOR_LATER_S = 0.25
-# A run's cancellation reaches its tasks one after another. It must not be taken for the abort of single calls, which
-# a durable run would record.
-_WAIT_FOR_OTHER_CANCELLATIONS_S = 0.05
+
+class State(enum.Enum):
+    COMING = enum.auto()
+    ARRIVED = enum.auto()
+    RUNNING = enum.auto()
+    WAITING = enum.auto()
+    HELD = enum.auto()
+    GONE = enum.auto()
+
+
+@attrs.frozen
+class Waiting:
+    """A call must wait for a resumption. ``pending`` is empty if it only waits behind another."""
+
+    pending: Sequence[Pending] = ()
+
+
+Answer: TypeAlias = ToolExecutionResult | Waiting | BaseException
 
 
 @attrs.define(eq=False)
-class Arrival(Generic[_T]):
-    """``signal`` aborts this call alone."""
+class Arrival:
+    """One try at a call. ``call_id`` is the framework's id, and ``call`` has the id that it has in the batch.
 
+    ``task`` is the one that the framework cancels, and ``raised`` is an exception of the body that the scope
+    propagates.
+    """
+
+    call_id: str
     call: ToolCall
-    answer: "asyncio.Future[_T | BaseException]"
+    task: "asyncio.Task[Any] | None"
+    answer: "asyncio.Future[Answer]"
     context: contextvars.Context = attrs.Factory(contextvars.copy_context)
     signal: AbortSignal = attrs.Factory(AbortSignal)
+    raised: BaseException | None = None
+    is_submitted: bool = False
     is_cancelled: bool = False
 
-    def deliver(self, answer: _T | BaseException) -> None:
-        if not self.answer.done():
-            self.answer.set_result(answer)
+    @property
+    def is_being_cancelled(self) -> bool:
+        return self.is_cancelled or (self.task is not None and self.task.cancelling() > 0)
 
 
-class Gathering(Generic[_T]):
-    """``run`` answers each of a group, and runs in the context of the first. All is on one loop."""
+@attrs.define(eq=False)
+class Place:
+    """``call`` is the call as it was last seen, if it has been. ``tries`` counts the results that it was given."""
 
-    def __init__(self, run: Callable[[list[Arrival[_T]]], Awaitable[None]]) -> None:
-        self._run = run
-        self._places: dict[str, int] = {}
-        self._missing: set[str] = set()
-        self._waiting: list[Arrival[_T]] = []
-        self._running: list[Arrival[_T]] = []
-        self._task: asyncio.Task[None] | None = None
-        self._timer: asyncio.Handle | None = None
+    state: State = State.GONE
+    call: ToolCall | None = None
+    mode: ToolExecutionMode | None = None
+    tries: int = 0
 
-    def expect(self, call_id: str) -> None:
-        """Call this in the model's order."""
-        if call_id not in self._places:
-            self._places[call_id] = len(self._places)
-            self._missing.add(call_id)
 
-    def stop_expecting(self, call_id: str) -> None:
-        if call_id in self._missing:
-            self._missing.remove(call_id)
-            self._review_soon()
+class Gathering:
+    """All is on the scope's loop. ``changed`` is set whenever there may be something new to do."""
 
-    async def join(self, call: ToolCall) -> _T:
-        """If cancelled, this waits until the call has drained."""
-        self.expect(call.call_id)
-        self._missing.discard(call.call_id)
-        arrival: Arrival[_T] = Arrival(call, asyncio.get_running_loop().create_future())
-        self._waiting.append(arrival)
-        self._review_soon()
-        try:
-            await asyncio.wait([arrival.answer])
-        except asyncio.CancelledError:
-            self._cancel(arrival)
-            await wait_despite_cancellation(arrival.answer)
-            raise
-        answer = arrival.answer.result()
-        if isinstance(answer, BaseException):
-            raise answer
-        return answer
+    def __init__(self, mode_of: Callable[[ToolCall], ToolExecutionMode]) -> None:
+        self.places: dict[str, Place] = {}
+        self.arrivals: dict[str, Arrival] = {}  # Those that are unanswered, by the framework's id.
+        self.is_whole = False  # Whether the framework hands over all calls at once, with no task for each.
+        self.changed = asyncio.Event()
+        self._undelivered: list[tuple[Arrival, Answer]] = []
+        self._mode_of = mode_of
 
-    def _cancel(self, arrival: Arrival[_T]) -> None:
-        arrival.is_cancelled = True
-        if arrival in self._waiting:
-            self._waiting.remove(arrival)
-            arrival.deliver(asyncio.CancelledError())
-        elif arrival.answer.done() or self._task is None:
-            return
-        elif all(other.is_cancelled or other.answer.done() for other in self._running):
-            self._task.cancel()
-        else:
-            asyncio.get_running_loop().call_later(_WAIT_FOR_OTHER_CANCELLATIONS_S, self._abort_alone, arrival)
+    @property
+    def is_complete(self) -> bool:
+        """Whether every call that is known of has reached the batch, or never will."""
+        return all(place.state in (State.RUNNING, State.GONE) for place in self.places.values())
 
-    def _abort_alone(self, arrival: Arrival[_T]) -> None:
-        if not all(other.is_cancelled or other.answer.done() for other in self._running):
-            arrival.signal.abort("the framework cancelled the call")
+    def mark(self, call_id: str, state: State, call: ToolCall | None = None) -> Place:
+        """A call that has no place yet gets the last."""
+        place = self.places.setdefault(call_id, Place())
+        place.state = state
+        if call is not None:
+            place.call, place.mode = call, None
+        self.changed.set()
+        return place
 
-    def _review_soon(self) -> None:
-        """Not at once, as tasks that were started together with this one have yet to take their first step."""
-        if self._timer is not None:
-            self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_soon(self._review)
+    def state_of(self, own_id: str) -> State:
+        """The state of the call that has this id in the batch."""
+        place = self.places.get(own_id) or self.places.get(own_id.rpartition("#")[0])
+        return State.GONE if place is None else place.state
 
-    def _review(self) -> None:
-        if self._task is not None or not self._waiting:
-            return
-        if not self._missing:
-            return self._start()
-        last = max(map(self._place_of, self._waiting))
-        is_overtaking = any(self._places[call_id] < last for call_id in self._missing)
-        seconds = WAIT_FOR_EARLIER_S if is_overtaking else WAIT_FOR_LATER_S
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._start)
+    def arrive(self, call: ToolCall, task: "asyncio.Task[Any] | None") -> Arrival:
+        """A call that comes again after it has had a result is a new one in the batch, ``ID#2``."""
+        if call.call_id in self.arrivals:
+            raise RuntimeError(f"call {call.call_id!r} was sent again while it was still running")
+        tries = self.mark(call.call_id, State.ARRIVED, call).tries
+        own = attrs.evolve(call, call_id=f"{call.call_id}#{tries + 1}") if tries else call
+        self.arrivals[call.call_id] = Arrival(call.call_id, own, task, asyncio.get_running_loop().create_future())
+        return self.arrivals[call.call_id]
 
-    def _start(self) -> None:
-        if not self._waiting:
-            return
-        self._missing.clear()
-        self._running, self._waiting = sorted(self._waiting, key=self._place_of), []
-        self._task = asyncio.create_task(self._run_group(), context=self._running[0].context)
-        self._task.add_done_callback(self._end)
+    def answer(self, arrival: Arrival, answer: Answer, state: State = State.RUNNING) -> None:
+        """The call's task gets its answer at the next `deliver`."""
+        del self.arrivals[arrival.call_id]
+        self.mark(arrival.call_id, state)
+        self._undelivered.append((arrival, answer))
 
-    async def _run_group(self) -> None:
-        try:
-            await self._run(self._running)
-        except BaseException as error:  # From a task of its own, SystemExit would stop the loop.
-            for arrival in self._running:
-                arrival.deliver(error)
+    def deliver(self, instead: BaseException | None = None) -> None:
+        undelivered, self._undelivered = self._undelivered, []
+        for arrival, answer in undelivered:
+            arrival.answer.set_result(answer if instead is None else instead)
+            if not isinstance(arrival.answer.result(), (Waiting, BaseException)):
+                self.places[arrival.call_id].tries += 1
 
-    def _end(self, task: "asyncio.Task[None]") -> None:
-        for arrival in self._running:
-            arrival.deliver(asyncio.CancelledError())  # The task may be cancelled before its first step.
-        self._task, self._running = None, []
-        self._review_soon()
+    def ready(self) -> Iterator[tuple[Arrival, bool]]:
+        """Each arrived call that need wait no longer, and whether it is held. The caller marks it before the next."""
+        running: list[Place] = []
+        held: list[Place] = []
+        for call_id, place in list(self.places.items()) if self.arrivals else ():
+            if place.state is State.ARRIVED:
+                is_held = not all(self._may_overlap(place, other) for other in held)
+                if is_held or all(self._may_overlap(place, other) for other in running):
+                    yield self.arrivals[call_id], is_held
+            if place.state in (State.COMING, State.ARRIVED):
+                return
+            if place.state in (State.RUNNING, State.HELD) and not self.is_whole:
+                (running if place.state is State.RUNNING else held).append(place)
 
-    def _place_of(self, arrival: Arrival[_T]) -> int:
-        return self._places[arrival.call.call_id]
+    def _may_overlap(self, one: Place, other: Place) -> bool:
+        """The batch decides what really overlaps. An answer of ``False`` here only keeps a call from it for longer."""
+        first, second = self._claims_of(one), self._claims_of(other)
+        return first is not None and second is not None and not (_disturbs(first, second) or _disturbs(second, first))
+
+    def _claims_of(self, place: Place) -> Claims | None:
+        """``None`` for a call that is exclusive, or that nothing is known of."""
+        if place.mode is None and place.call is not None:
+            place.mode = self._mode_of(place.call)
+        return None if place.mode is None or place.mode.kind == "exclusive" else place.mode.claims or _READS_EVERYTHING
+
+
+def _disturbs(writer: Claims, other: Claims) -> bool:
+    return any(_is_related(written, name) for written in writer.writes for name in (*other.reads, *other.writes))
+
+
+def _is_related(one: str, other: str) -> bool:
+    """Whether one name is the other, or lies below it."""
+    paths = [posixpath.normpath("/" + name.lstrip("/")) for name in (one, other)]
+    return posixpath.commonpath(paths) in paths

@@ -1,9 +1,10 @@
-"""One model turn in a framework: running its calls, and finding them again when the framework resumes.
+"""One model turn in a framework: running its calls as they arrive, and finding them again when it resumes.
 
-A framework that resumes brings back only the calls that it has no result for, and only those that its user did not
-refuse. So a durable turn is resumed by its id, and results are matched by call id. A recorded call that is not
-brought back is *withdrawn*, and must not run. Calls that are not in the record make another run, under the turn's id
-and a number.
+An adapter gives a `Turn` the framework's `Identity` for it, marks what becomes of each call's task, and runs the calls
+that arrive. `Gathering` keeps them in order, `Pass` submits them, and `TurnNote` finds the run. One task at a time, the
+*server*, makes passes for as long as there is something to do, so a turn that nobody waits on has no task.
+
+The run ends when no call is left to come. One that comes even so, such as a retry, begins the turn's next run.
 
 Many turns may share a scope. The listeners that serve them are added to it once, and find the turn in a context
 variable, so that a call costs the same however many turns are under way.
@@ -11,267 +12,288 @@ variable, so that a call costs the same however many turns are under way.
 
 import asyncio
 import contextvars
-import functools
-import itertools
-import threading
-import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
-import attrs
-
-from .. import Activity, Pending, Reject, Scope, ToolCall, ToolExecution, ToolExecutionResult
-from ._frameworks import RUN_CODE, AnyScope, inner, on_own_loop
-from ._gathering import Arrival, Gathering
-
-_WITHDRAWN = "the framework did not pass this call on, as it was refused there or is still undecided"
+from .. import Activity, Pending, Scope, ToolCall, ToolExecution, ToolExecutionResult
+from ._conversation import Identity, TurnNote, lost_turn
+from ._frameworks import AnyScope, add_once, inner, loop_of, on_loop, running_loop, wait_despite_cancellation
+from ._gathering import Answer, Arrival, Gathering, State, Waiting
+from ._passes import Answerer, Pass, Passes, is_suspended
 
 current_turn: contextvars.ContextVar["Turn | None"] = contextvars.ContextVar("dsh_sched_turn", default=None)
-_listeners_added: weakref.WeakKeyDictionary[Scope, set[object]] = weakref.WeakKeyDictionary()
-_listeners_lock = threading.Lock()
 
 
-@attrs.frozen
-class RunStatus:
-    """How far one run has come. A call that must wait has no result."""
-
-    calls: Sequence[ToolCall]
-    results: Sequence[ToolExecutionResult | None]
-    pending: Sequence[Pending]
-
-    @property
-    def is_suspended(self) -> bool:
-        return any(result is None for result in self.results)
-
-
-# Starts or resumes one run, with these answers.
-Attempt: TypeAlias = Callable[[Mapping[str, Any] | None], Awaitable[RunStatus]]
-
-
-class Turn:
-    """Each framework's subclass says where progress goes, and where answers come from."""
+class Turn(Answerer):
+    """A turn is durable if its scope has a store and it has an identity. It then has a ``note``."""
 
     # Where each call pauses by itself, one that has run must not look as if it still waited to.
     commits_in_order_when_durable = False
 
-    def __init__(self, scope: AnyScope, run_id: str | None) -> None:
-        self.scope = scope
-        self.run_id = None if scope.store is None else run_id
-        self.gathering: Gathering[ToolExecutionResult | None] = Gathering(self._run_group)
-        self.pending: Sequence[Pending] = ()
-        self.is_stopped = False  # By a pause or an exception. Calls that come after that do not run.
-        self.recorded_ids: set[str] = set()  # Of all the calls that an earlier attempt may have recorded.
-        self.just_asked: set[str] = set()  # Ids of the calls whose approval has come up in this attempt.
-        self.started_ids: set[str] = set()
-        self._fault: BaseException | None = None
-        self._present_ids: set[str] = set()
+    def __init__(self, scope: AnyScope, identity: Identity | None) -> None:
+        self.scope = inner(scope)
+        self.note = None if identity is None or scope.store is None else TurnNote(self.scope, identity)
+        self.pending: list[Pending] = []  # As of the end of the last pass.
+        self.loop = loop_of(scope)
+        self._gathering = Gathering(self.scope.execution_mode)
+        self._passes = Passes(self._gathering, self)
+        self._server: asyncio.Task[BaseException | None] | None = None
+        self._number = 1  # Of the first run that is not known to have ended.
+        self._is_found = False
+        self._may_be_open = False  # Whether that run may have been left open.
+        self._must_review = False  # Whether something must be stored, though no call has arrived.
+        self._has_new_start = False
+        add_once(self.scope, _add_listeners)
+
+    # For subclasses. These are called on the scope's loop.
 
     def on_progress(self, activity: Activity) -> None:
-        """Called on the scope's loop."""
+        """A body of this turn has called ``ctx.progress``."""
 
-    def answers_for(self, pending: Sequence[Pending], *, was_shown: bool) -> dict[str, Any]:
-        """``was_shown`` is false for what has come up since the framework paused."""
-        return {}
+    async def find(self, note: TurnNote) -> None:
+        """Awaited before a durable turn's first pass."""
+        await note.find()
 
-    def fault_for_others(self, error: BaseException) -> BaseException:
-        """What the turn's other calls raise, when the first raises ``error``."""
-        return error
+    def run_id(self, turn_id: str, number: int) -> str:
+        return f"{turn_id}/{number}"
 
-    async def find_run(self) -> None:
-        """Awaited before ``run_id`` is used, and may change it."""
+    # For adapters. These may be called from any thread and loop.
 
-    async def conduct(self, attempt: Attempt) -> RunStatus:
-        """Take one run as far as the framework's answers allow."""
-        status = await attempt(None)
-        shown = {item.id for item in status.pending if item.call_id not in self.just_asked}
-        while True:
-            withdrawn = [item for item in status.pending if self.is_withdrawn(self.root_of(item))]
-            wanted = [item for item in status.pending if item not in withdrawn]
-            answers = {
-                **{item.id: Reject(_WITHDRAWN) if item.kind == "approval" else "fail" for item in withdrawn},
-                **self.answers_for([item for item in wanted if item.id in shown], was_shown=True),
-                **self.answers_for([item for item in wanted if item.id not in shown], was_shown=False),
-            }
-            if not answers:
-                return status
-            status = await attempt(answers)
+    def mark(self, call_id: str, state: State, call: ToolCall | None = None) -> None:
+        """Say that a call is COMING, is HELD by the framework, or is GONE. The first marks give the order."""
+        if running_loop() is self.loop:
+            self._mark(call_id, state, call)
+        elif not self.loop.is_closed():
+            self.loop.call_soon_threadsafe(self._mark, call_id, state, call)
 
-    def root_of(self, item: Pending | Activity) -> str:
-        """The id of the model's own call, which for a sub-call is that of its program."""
-        return item.call_id if item.call_id in self._present_ids else item.call_id.rsplit(":ptc:", 1)[0]
+    async def leave(self, call_id: str, state: State) -> None:
+        """As `mark`. If no other call is under way, this also waits for what must then be stored."""
 
-    def is_withdrawn(self, call_id: str) -> bool:
-        return call_id in self.recorded_ids and call_id not in self._present_ids
+        async def leave() -> None:
+            self._mark(call_id, state, None)
+            if not self._gathering.arrivals:
+                await self._rest()
 
-    async def run_whole(self, scope: Scope, calls: Sequence[ToolCall]) -> RunStatus:
-        """For a framework that hands over all calls at once, and the same ones on resuming."""
+        await on_loop(self.loop, leave)
 
-        async def attempt(answers: Mapping[str, Any] | None) -> RunStatus:
-            batch = await scope.run_batch(calls, run_id=self.run_id, answers=answers)
-            return _status(batch.calls, batch.results, batch.pending, batch.suspended)
+    async def run(self, call: ToolCall, task: "asyncio.Task[Any] | None" = None) -> ToolExecutionResult | Waiting:
+        """``task`` is the one that the framework cancels. If cancelled, this waits until the call has drained."""
+        task = task or asyncio.current_task()
+        (answer,) = await on_loop(self.loop, lambda: self._join([call], task))
+        if isinstance(answer, BaseException):
+            raise answer
+        return answer
 
-        await self.find_run()
-        token = self._enter(calls)
+    async def run_whole(self, calls: Sequence[ToolCall]) -> list[Answer]:
+        """For a framework that hands over all calls at once. Await it on the scope's loop."""
+        self._gathering.is_whole = True
+        if self.note is not None:
+            return await self._join(calls, asyncio.current_task())
+        token = current_turn.set(self)
         try:
-            return await self.conduct(attempt)
+            return list((await self.scope.run_batch(calls)).results)
         finally:
             current_turn.reset(token)
 
-    async def withdraw_all(self) -> None:
-        """End the record of a turn whose remaining calls were all refused, so that none is brought back."""
-        await on_own_loop(self.scope, lambda scope: self._run_durably(scope, []))
+    async def rest(self) -> None:
+        """Wait until every call that has arrived is answered, and the run is let go."""
+        await on_loop(self.loop, self._rest)
 
-    def _enter(self, calls: Sequence[ToolCall]) -> "contextvars.Token[Turn | None]":
-        self._present_ids.update(call.call_id for call in calls)
-        add_once(inner(self.scope), _add_listeners)
-        return current_turn.set(self)
+    async def conclude(self) -> None:
+        """End the record of a turn whose remaining calls were all refused, so that none was brought back."""
 
-    async def _run_group(self, group: list[Arrival[ToolExecutionResult | None]]) -> None:
-        results: Mapping[str, ToolExecutionResult | None] = {}
-        if not self.is_stopped:
-            run: Callable[..., Awaitable[Mapping[str, ToolExecutionResult | None]]] = self._run_durably
-            if self.run_id is None:
-                run = functools.partial(self._run_plainly, loop=asyncio.get_running_loop())
-            try:
-                results = await on_own_loop(self.scope, lambda scope: run(scope, group))
-            except asyncio.CancelledError:  # The turn may go on, as after a timeout round a batch's only call.
-                cancelled = {arrival.call.call_id for arrival in group}
-                self.recorded_ids |= cancelled
-                self._present_ids -= cancelled
-                raise
-            except BaseException as error:
-                self.is_stopped, self._fault = True, error
-                next((arrival for arrival in group if not arrival.answer.done()), group[0]).deliver(error)
-        for arrival in group:
-            arrival.deliver(self.fault_for_others(self._fault) if self._fault else results.get(arrival.call.call_id))
+        async def conclude() -> None:
+            self._may_be_open = self._must_review = True
+            self._stir()
+            await self._rest()
 
-    async def _run_plainly(
-        self, scope: Scope, group: list[Arrival[ToolExecutionResult | None]], loop: asyncio.AbstractEventLoop
-    ) -> dict[str, ToolExecutionResult | None]:
-        """Each call is answered as it commits, but the last only once the batch has ended, as that may raise."""
-        self._enter([arrival.call for arrival in group])
+        await on_loop(self.loop, conclude)
 
-        async def attempt(answers: object) -> RunStatus:
-            async with scope.open_batch() as batch:
-                handles = [batch.submit(arrival.call, signal=arrival.signal) for arrival in group]
-                for arrival, handle in zip(group[:-1], handles, strict=False):
-                    loop.call_soon_threadsafe(arrival.deliver, await handle.result())
-            return RunStatus(batch.calls, batch.results, ())
+    # For the listeners.
 
-        status = await self.conduct(attempt)
-        return {arrival.call.call_id: result for arrival, result in zip(group, status.results, strict=True)}
+    def note_start(self) -> None:
+        self._has_new_start = True
+        self._gathering.changed.set()
 
-    async def _run_durably(
-        self, scope: Scope, group: list[Arrival[ToolExecutionResult | None]]
-    ) -> dict[str, ToolExecutionResult | None]:
-        if not all(arrival.call.call_id.strip() for arrival in group):  # It would be run again for want of a result.
+    def note_raised(self, own_id: str, error: BaseException) -> None:
+        arrival = self._passes.latest.get(own_id)
+        if arrival is not None and arrival.raised is None:
+            arrival.raised = error
+
+    # Arriving and leaving.
+
+    def _mark(self, call_id: str, state: State, call: ToolCall | None) -> None:
+        place = self._gathering.places.get(call_id)
+        is_in_batch = place is not None and place.state is State.WAITING
+        if call_id in self._gathering.arrivals or (state is State.HELD and is_in_batch and call is None):
+            return
+        self._gathering.mark(call_id, state, call)
+        if state is not State.COMING and place is not None:
+            self._must_review |= self.note is not None and (self._may_be_open or state is State.HELD)
+            self._stir()
+
+    async def _join(self, calls: Sequence[ToolCall], task: "asyncio.Task[Any] | None") -> list[Answer]:
+        if self.note is not None and not all(call.call_id.strip() for call in calls):
             raise ValueError("the model gave a call a blank id, by which a durable turn could not find its result")
-        await self.find_run()
-        token = self._enter([arrival.call for arrival in group])
-        results: dict[str, ToolExecutionResult | None] = {}
+        arrivals = [self._gathering.arrive(call, task) for call in calls]
+        for arrival in arrivals:
+            arrival.context.run(current_turn.set, self)
+        ended = asyncio.gather(*(arrival.answer for arrival in arrivals))
+        self._stir()
         try:
-            for number in itertools.count(1):
-                left = [arrival for arrival in group if arrival.call.call_id not in results]
-                run_id = f"{self.run_id}/{number}"
-                status = await self.conduct(functools.partial(self._attempt, scope, run_id, left))
-                for call, result in zip(status.calls, status.results, strict=True):
-                    if call.call_id in self.started_ids or not _may_come_again(call, result):
-                        results[call.call_id] = result
-                self.pending, self.is_stopped = status.pending, status.is_suspended
-                is_answered = group and all(arrival.call.call_id in results for arrival in group)
-                if self.is_stopped or is_answered or not status.calls:
-                    break
-        finally:
-            current_turn.reset(token)
-        return results
+            await asyncio.wait([ended])
+        except asyncio.CancelledError:
+            self._cancel(arrivals)
+            await wait_despite_cancellation(ended)
+            raise
+        return ended.result()
 
-    async def _attempt(
-        self,
-        scope: Scope,
-        run_id: str,
-        left: list[Arrival[ToolExecutionResult | None]],
-        answers: Mapping[str, Any] | None,
-    ) -> RunStatus:
+    def _cancel(self, arrivals: list[Arrival]) -> None:
+        """A run's cancellation must not be taken for the abort of single calls, which a durable run would record.
+
+        It reaches the tasks one after another, but they have all been asked to stop before the first hears of it.
+        """
+        unanswered = self._gathering.arrivals.values()
+        arrivals = [arrival for arrival in arrivals if self._gathering.arrivals.get(arrival.call_id) is arrival]
+        for arrival in arrivals:
+            arrival.is_cancelled = True
+        if arrivals and self._server is not None and all(other.is_being_cancelled for other in unanswered):
+            if not self._server.cancelling():
+                self._server.cancel()
+            return
+        for arrival in arrivals:
+            if arrival.is_submitted:
+                arrival.signal.abort("the framework cancelled the call")
+            else:
+                self._gathering.answer(arrival, asyncio.CancelledError())
+
+    # Serving.
+
+    def _stir(self) -> None:
+        if self._server is None and (self._gathering.arrivals or self._must_review):
+            self._server = self.loop.create_task(self._serve())
+            self._server.add_done_callback(self._end_serving)
+
+    async def _rest(self) -> None:
+        while self._server is not None:
+            await asyncio.wait([self._server])
+
+    async def _serve(self) -> BaseException | None:
+        gathering, note = self._gathering, self.note
         try:
-            batch = await scope.resume(run_id, answers)
-        except LookupError as error:
-            if type(error) is not LookupError or answers:
-                raise
-        else:
-            _check_unchanged(batch.calls, [arrival.call for arrival in left])
-            return _status(batch.calls, batch.results, batch.pending, batch.suspended)
-        if not left:
-            return RunStatus((), (), ())
-        async with scope.open_batch(run_id=run_id, ordered=self.commits_in_order_when_durable) as batch:
-            handles = [batch.submit(arrival.call, signal=arrival.signal) for arrival in left]
-        results = [await handle.result() for handle in handles]
-        return _status([handle.call for handle in handles], results, batch.pending, batch.suspended)
+            if note is not None and not self._is_found:
+                await self.find(note)
+                self._is_found = True
+            is_due, self._must_review = self._may_be_open and gathering.is_complete, False
+            while is_due or gathering.arrivals:
+                is_due = False
+                await (self._make_plain_pass() if note is None else self._make_durable_pass(note))
+            if note is not None and (self._may_be_open or not gathering.is_complete):
+                await note.save()
+        except BaseException as error:  # From a task of its own, SystemExit would stop the loop.
+            return error
+        return None
+
+    def _end_serving(self, server: "asyncio.Task[BaseException | None]") -> None:
+        error = asyncio.CancelledError() if server.cancelled() else server.result()
+        self._server = None
+        is_cancelled = isinstance(error, asyncio.CancelledError)
+        if is_cancelled:
+            self._gathering.deliver()
+        if error is not None:
+            self._must_review = False
+            for arrival in list(self._gathering.arrivals.values()):
+                # After a cancellation or a tool's exception, the framework says whether those that are behind go on.
+                is_spared = not arrival.is_submitted and (is_cancelled or (self.note is None and self._passes.latest))
+                if arrival.is_being_cancelled or not is_spared:
+                    self._gathering.answer(arrival, error)
+        self._gathering.deliver(error)
+        self._stir()
+
+    async def _make_plain_pass(self) -> None:
+        self._passes.latest.clear()
+        async with self.scope.open_batch() as batch:
+            await Pass(self._passes, batch).conduct(_nothing)
+
+    async def _make_durable_pass(self, note: TurnNote) -> None:
+        run_id, runs = self.run_id(note.entry.turn_id, self._number), note.entry.runs
+        must_exist = run_id in runs if note.was_noted else note.identity.was_paused and self._number == 1
+
+        async def note_run() -> None:
+            """Once a body has started, the run is on the disk, and the note may say so."""
+            if self._has_new_start and run_id not in runs:
+                runs.append(run_id)
+                await note.save()
+
+        self._may_be_open, self._has_new_start = True, False
+        try:
+            async with self.scope.open_batch(run_id=run_id, ordered=self.commits_in_order_when_durable) as batch:
+                this = Pass(self._passes, batch)
+                is_lost = this.is_empty and must_exist
+                if not is_lost:
+                    await this.conduct(note_run)
+                self.pending, has_ended = this.pending, this.has_ended
+                if batch.record is not None and not (has_ended or this.is_empty):
+                    batch.record.keep_open()
+        except BaseException as error:
+            if all(error is not arrival.raised for arrival in self._passes.latest.values()):
+                raise  # Otherwise the call that raised it has it as its answer.
+        self._may_be_open = not (has_ended or this.is_empty)
+        if this.is_empty:
+            await self.scope.discard_run(run_id)
+        elif run_id not in runs:
+            runs.append(run_id)
+        if is_lost:
+            raise lost_turn(run_id)
+        self._number += has_ended and not this.is_empty
+        if has_ended and self._gathering.is_complete:
+            await note.end()
 
 
-def add_once(scope: Scope, add: Callable[[Scope], None]) -> None:
-    with _listeners_lock:
-        added = _listeners_added.setdefault(scope, set())
-        if add not in added:
-            add(scope)
-            added.add(add)
+async def _nothing() -> None:
+    pass
 
 
 def turn_in(scope: Scope) -> Turn | None:
     """Listeners are inherited, so each serves only the turns of the very scope that it was added to."""
     turn = current_turn.get()
-    return turn if turn is not None and inner(turn.scope) is scope else None
+    return turn if turn is not None and turn.scope is scope else None
 
 
 def _add_listeners(scope: Scope) -> None:
     running: dict[str, Turn] = {}  # By uid. Progress from a thread comes without the call's context variables.
+    errors: dict[str, BaseException | None] = {}  # By uid, for the calls that are being dispatched.
 
     def on_activity(activity: Activity) -> None:
         if activity.kind == "ended":
             running.pop(activity.uid, None)
         elif activity.kind == "progress" and activity.uid in running:
             running[activity.uid].on_progress(activity)
-        elif activity.kind in ("started", "approval"):
-            turn = turn_in(scope)
-            if turn is not None and activity.kind == "started":
-                running[activity.uid] = turn
-                turn.started_ids.add(activity.call_id)
-            elif turn is not None:
-                turn.just_asked.add(activity.call_id)
+        elif activity.kind == "started" and (turn := turn_in(scope)) is not None:
+            running[activity.uid] = turn
+            turn.note_start()
 
-    def refuse_withdrawn(execution: ToolExecution) -> str | None:
+    def on_error(execution: ToolExecution, error: BaseException) -> None:
+        if execution.uid in errors:
+            errors[execution.uid] = error
+
+    async def find_raiser(
+        execution: ToolExecution, run: Callable[[], Awaitable[ToolExecutionResult]]
+    ) -> ToolExecutionResult:
+        """A durable batch parks each call that raises what is propagated, but raises only one, when it ends."""
         turn = turn_in(scope)
-        is_withdrawn = turn is not None and execution.parent is None and turn.is_withdrawn(execution.call_id)
-        return _WITHDRAWN if is_withdrawn else None
+        if turn is None:
+            return await run()
+        errors[execution.uid] = None
+        try:
+            result = await run()
+        finally:
+            error = errors.pop(execution.uid)
+        if error is not None and is_suspended(result):
+            turn.note_raised(execution.root_call_id, error)
+        return result
 
     scope.on("tools/activity", on_activity)
     if scope.store is not None:
-        scope.guard(refuse_withdrawn)
-
-
-def _status(
-    calls: Sequence[ToolCall], results: Sequence[ToolExecutionResult], pending: Sequence[Pending], is_suspended: bool
-) -> RunStatus:
-    def must_wait(result: ToolExecutionResult) -> bool:
-        return result.error is not None and result.error.info is not None and result.error.info.code == "SUSPENDED"
-
-    return RunStatus(calls, [None if is_suspended and must_wait(result) else result for result in results], pending)
-
-
-def _may_come_again(call: ToolCall, result: ToolExecutionResult | None) -> bool:
-    """A withdrawn call has not run. A program may have, in part."""
-    if result is None or result.error is None or call.name == RUN_CODE:
-        return False
-    if result.error.info is None:  # As a guard gives it.
-        return result.error.message == _WITHDRAWN
-    return result.error.info.code == "NOT_APPROVED" and _WITHDRAWN in result.error.message
-
-
-def _check_unchanged(recorded: Sequence[ToolCall], brought: Sequence[ToolCall]) -> None:
-    by_id = {call.call_id: call for call in recorded}
-    for call in brought:
-        earlier = by_id.get(call.call_id, call)
-        if (earlier.name, earlier.arguments) != (call.name, call.arguments):
-            raise ValueError(
-                f"call {call.call_id!r} has another tool or other arguments than when its turn was recorded; "
-                "a waiting call cannot be edited, so reject it with a message that says what to change"
-            )
+        scope.on("tools/error", on_error)
+        scope.on("tools/execute", find_raiser)

@@ -92,3 +92,10 @@ def openai_text(text: str) -> str:
 
 def data_url(image: ImageBlock) -> str:
     return f"data:{image.media_type};base64,{image.data}"
+
+
+def without_images(content: Sequence[ContentBlock], call_id: str) -> tuple[str, list[ContentBlock]]:
+    """For Chat Completions, whose tool messages take only text: that text, and the blocks for a later message."""
+    lines = [block.text if isinstance(block, TextBlock) else "[image, shown below]" for block in content]
+    images = [block for block in content if isinstance(block, ImageBlock)]
+    return openai_text("\n".join(lines)), [TextBlock(f"Images from tool call {call_id}:"), *images] if images else []

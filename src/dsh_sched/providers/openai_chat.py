@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from .. import ContentBlock, ImageBlock, Scope, TextBlock, ToolCall, UserMessage
+from .. import ContentBlock, Scope, TextBlock, ToolCall, UserMessage
 from ._arguments import ArgumentText, is_object, text_of
 from ._chat_calls import ChatCall, ChatCalls
-from ._content import data_url, openai_filter, openai_text
+from ._content import data_url, openai_filter, openai_text, without_images
 from ._deltas import merge, merged
 from ._reply import CUT_OFF, FILTERED, Answered, Reply, history_text
 from ._strict import for_openai
@@ -191,14 +191,11 @@ class _ChatReply(Reply[Any]):
     def answers(self, answered: Answered, contexts: Sequence[UserMessage]) -> list[Json]:
         showable = openai_filter().showable
         messages: list[Json] = []
-        images: list[ContentBlock] = []  # A tool message takes only text.
+        images: list[ContentBlock] = []
         for call, result in answered:
-            content = showable(result.content)
-            lines = [block.text if isinstance(block, TextBlock) else "[image, shown below]" for block in content]
-            messages.append({"role": "tool", "tool_call_id": call["id"], "content": openai_text("\n".join(lines))})
-            shown = [block for block in content if isinstance(block, ImageBlock)]
-            if shown:
-                images += [TextBlock(f"Images from tool call {call['id']}:"), *shown]
+            text, shown = without_images(showable(result.content), call["id"])
+            messages.append({"role": "tool", "tool_call_id": call["id"], "content": text})
+            images += shown
         extras = [images, *(showable(context.content) for context in contexts)]
         return messages + [{"role": "user", "content": [_part(block) for block in extra]} for extra in extras if extra]
 

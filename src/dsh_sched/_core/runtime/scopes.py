@@ -82,6 +82,11 @@ class Scope:
         return self._site.layer.mode
 
     @property
+    def path(self) -> tuple[str, ...]:
+        """The names of the agents from the top down to this one. The root's is empty."""
+        return self._site.path
+
+    @property
     def store(self) -> RunStore | None:
         """Where the runtime keeps durable runs, if anywhere."""
         return self._services.runs.store

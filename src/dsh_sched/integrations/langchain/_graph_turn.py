@@ -1,38 +1,42 @@
-"""A turn in a LangGraph node: its id, its stream, and its one ``interrupt``."""
+"""A turn in a LangGraph node: its identity, its stream, and its pauses.
 
-import asyncio
+The turn's id comes from the checkpoint, so it is the same when a step is resumed or retried. ``update_state`` makes a
+new checkpoint, and so does going on from one by its id. A turn that is open is then found by its model's message. Once
+it has ended, a replay in any other checkpoint is a new turn.
+"""
+
 import contextvars
 import hashlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NoReturn
 
-from langchain_core.runnables import RunnableConfig
+from langchain_core.messages import AIMessage
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
+from langchain_core.tools import ToolException
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import Runtime
-from langgraph.types import interrupt
+from langgraph.types import Interrupt
 
-from ... import Activity, Scope, ToolExecution, ToolExecutionResult
+from ... import Activity, Pending, Scope, ToolExecution, ToolExecutionResult
 from ...aio import BlockingScope
-from .._frameworks import AnyScope, inner, read_answers
-from .._turn import Attempt, RunStatus, Turn, add_once, turn_in
-from ._forks import PauseNote
-from ._pauses import ToolPauses, is_mark
+from ...store import RunStore
+from .._conversation import Identity, TurnNote, digest
+from .._frameworks import AnyScope, add_once, in_thread, read_answers
+from .._sending import Showing
+from .._turn import Turn, turn_in
+from ._pauses import ToolPauses, current_pauses, has_marks, interrupt_id
+from ._pregel import Task
 
 _CANNOT_PAUSE = (
     "a tool called interrupt(), but this turn cannot pause: resuming it would run its other calls again. Open the "
     'runtime with a store, such as store="runs.db", and run the graph with a checkpointer and a thread_id'
 )
-
-
-def step_id(runtime: Runtime[Any], *, of_task: bool) -> str | None:
-    """The same when a step is resumed or retried, and another after a fork. Without ``of_task``, for all its tasks."""
-    info = runtime.execution_info
-    if info is None:
-        return None
-    namespace = info.checkpoint_ns if of_task else info.checkpoint_ns.rpartition(":")[0]
-    digest = hashlib.sha256(namespace.encode()).hexdigest()[:12]
-    return f"langgraph/{info.thread_id}/{info.checkpoint_id}/{digest}"
+_NOT_SAVED = (
+    'this graph does not save each step, as with durability="exit" or a subgraph with checkpointer=False. After a '
+    "crash or a pause its model would be asked again and its calls repeated, so none was started. Let it save each "
+    "step, or give it a runtime without a store"
+)
 
 
 def blocking(scope: AnyScope) -> BlockingScope:
@@ -45,105 +49,146 @@ def blocking(scope: AnyScope) -> BlockingScope:
 
 
 class GraphTurn(Turn):
-    """``kept`` holds what LangChain's tools returned and JSON cannot hold."""
+    """``path`` tells apart the tasks of one step where each has a turn of its own, and is ``None`` if they share one.
+
+    ``kept`` holds what LangChain's tools returned and JSON cannot hold.
+    """
 
     commits_in_order_when_durable = True
 
-    def __init__(self, scope: AnyScope, runtime: Runtime[Any], state: Any, *, of_task: bool) -> None:
-        can_resume = runtime.execution_info is not None and runtime.execution_info.thread_id is not None
-        super().__init__(scope, step_id(runtime, of_task=of_task) if can_resume else None)
+    def __init__(
+        self, scope: AnyScope, runtime: Runtime[Any], task: Task | None, message: AIMessage | None, path: object
+    ) -> None:
         self.runtime = runtime
-        self.state = state
+        self.task = task if task is not None and task.can_resume and scope.store is not None else None
+        self.state: Any = None
         self.messages_key = "messages"
         self.kept: dict[str, Any] = {}
-        self.pauses: ToolPauses | None = None
-        self._note: PauseNote | None = None
-        self._node_context = contextvars.Context()
-        add_once(inner(scope), _add_listeners)
+        self.provider = None if message is None else message.response_metadata.get("model_provider")
+        self.showing = Showing(is_openai=self.provider == "openai")
+        self._node_context = contextvars.copy_context()
+        self._shown_ids: set[str] = set()  # Of the pending items that this attempt has put in an interrupt.
+        self._reply: object = None
+        self._is_reply_ours = False
+        super().__init__(scope, None if self.task is None else self._identify(self.task, message, path))
+        add_once(self.scope, _add_listeners)
 
-    def follow_forks(self, message_id: str | None, calls: Sequence[Mapping[str, Any]], path: object = None) -> None:
-        """``path`` tells apart the tasks of one step, where each has a turn of its own."""
-        info, store = self.runtime.execution_info, self.scope.store
-        if info is not None and store is not None and self.run_id is not None and message_id is not None:
-            place = [info.thread_id, info.checkpoint_ns.rpartition(":")[0], path, message_id]
-            self._note = PauseNote(store, place, self.run_id, calls)
+    def _identify(self, task: Task, message: AIMessage | None, path: object) -> Identity:
+        info = self.runtime.execution_info
+        assert info is not None
+        if not task.saves_each_step:
+            raise ValueError(_NOT_SAVED)
+        node = info.checkpoint_ns.rpartition(":")[0]
+        namespace = hashlib.sha256((node if path is None else info.checkpoint_ns).encode()).hexdigest()[:12]
+        turn_id = f"langgraph/{info.thread_id}/{info.checkpoint_id}/{namespace}"
+        keys = [turn_id]
+        if message is not None and message.id is not None:
+            keys.append(digest([info.thread_id, node, path, message.id]))
 
-    async def find_run(self) -> None:
-        if self._note is not None:
-            self.run_id = await asyncio.to_thread(self._note.find_run_id)
+        self._interrupt_id = interrupt_id(turn_id)
+        shown = task.shown(of_step=path is None)
+        ours = [interrupt.id for interrupt in shown if _lists_pending_items(interrupt.value)]
+        named = [task.replies_by_id[id] for id in (self._interrupt_id, *ours) if id in task.replies_by_id]
+        self._reply = named[0] if named else task.bare_reply if ours or not shown else None
+        self._is_reply_ours = bool(named or ours)
+        return Identity(
+            turn_id=turn_id,
+            conversation=f"langgraph/{info.thread_id}",
+            keys=keys,
+            sought=keys,
+            epoch=task.outermost_checkpoint_id,
+            was_paused=bool(ours) or has_marks(task),
+        )
+
+    async def find(self, note: TurnNote) -> None:
+        assert self.task is not None and self.scope.store is not None
+        store, key = self.scope.store, note.identity.keys[-1]
+        await self.task.wait_for_checkpoints()
+        await note.find()
+        old = None if note.was_noted else await in_thread(lambda: _note_of_version_0_1(store, key))
+        if old is not None and old["endedIn"] in (None, note.entry.turn_id):
+            note.entry.turn_id, note.entry.runs = old["runId"], [self.run_id(old["runId"], 1)]
+            if await self._has_run(note.entry.runs[0]):
+                await note.save()
+                await in_thread(lambda: _note_of_version_0_1(store, key, remove=True))
+            note.was_noted = True
+
+    async def _has_run(self, run_id: str) -> bool:
+        return any(run.run_id == run_id for run in await self.scope.runs())
 
     def on_progress(self, activity: Activity) -> None:
-        self._node_context.run(self.runtime.stream_writer, activity.to_json())
+        self._node_context.copy().run(self.runtime.stream_writer, activity.to_json())
 
-    def fault_for_others(self, error: BaseException) -> BaseException:
-        """With no interrupts of its own, a task adds nothing to the pause, and runs again on resuming."""
-        return GraphInterrupt() if isinstance(error, GraphInterrupt) else error
+    def answers_by_id(self, pending: Sequence[Pending]) -> dict[str, Any]:
+        if self._reply is not None and self._is_reply_ours:
+            return read_answers(self._reply)
+        # A fork has lost its interrupts, and the reply may as well be meant for an earlier step.
+        given = read_answers(self._reply) if isinstance(self._reply, dict) else {}
+        return {item.id: given[item.id] for item in pending if item.id in given}
 
-    async def conduct(self, attempt: Attempt) -> RunStatus:
-        try:
-            status = await self._run_to_end(attempt)
-        except GraphInterrupt:
-            if self._note is not None and not self._note.is_open:
-                await asyncio.to_thread(self._note.open)
-            raise
-        if self._note is not None and self._note.is_open:
-            await asyncio.to_thread(self._note.close)
-        return status
+    def enter(self, task: Task | None) -> ToolPauses | None:
+        """Call this in a task's own context, before it runs its calls."""
+        pauses = None
+        if self.note is not None and task is not None:
+            pauses = ToolPauses(task, ensure_config()["configurable"]["checkpoint_ns"])
+        current_pauses.set(pauses)
+        return pauses
 
-    async def _run_to_end(self, attempt: Attempt) -> RunStatus:
-        self._node_context = contextvars.copy_context()
-        config = ensure_config()
-        if self.run_id is not None and (self.pauses is None or not self.pauses.serves(config)):
-            self.pauses = ToolPauses(config)
-        status = await self._try(attempt, None)
-        # Answers are bound to ids, so it is harmless that each resumption goes through the earlier ones again.
-        mistake: ValueError | None = None
-        while status.is_suspended:
-            try:
-                reply = interrupt([item.to_json() for item in status.pending])
-            except GraphInterrupt:
-                if mistake is not None:  # LangGraph stores a wrong reply too, so only the last one may raise.
-                    raise mistake from None
-                raise
-            mistake = None
-            if not is_mark(reply):
-                try:
-                    status = await self._try(attempt, read_answers(reply))
-                except ValueError as error:
-                    mistake = error
-        return status
+    def pause(self, pauses: ToolPauses | None, cause: GraphInterrupt | None) -> NoReturn:
+        """Raise the questions of a task's tools, and one interrupt for the pending items that none has shown yet.
 
-    async def _try(self, attempt: Attempt, answers: dict[str, Any] | None) -> RunStatus:
-        try:
-            return await attempt(answers)
-        except GraphInterrupt as error:
-            if self.pauses is None:
-                raise RuntimeError(_CANNOT_PAUSE) from error
-            self.pauses.pause(error)
+        A task that has no interrupt of its own adds nothing to the pause, and runs again on resuming.
+        """
+        questions = [] if pauses is None else pauses.take_questions()
+        if cause is not None and pauses is None:
+            raise RuntimeError(_CANNOT_PAUSE) from cause
+        if cause is not None and not questions:
+            raise RuntimeError("policy cannot call interrupt(); return Ask(...) from tools/pre-execute") from cause
+        items = [item for item in self.pending if item.id not in self._shown_ids]
+        self._shown_ids.update(item.id for item in items)
+        if items:
+            questions.append(Interrupt([item.to_json() for item in items], self._interrupt_id))
+        raise GraphInterrupt(tuple(questions))
+
+
+def _lists_pending_items(value: object) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(item, dict) and {"id", "kind", "call_id", "arguments"} <= item.keys() for item in value)
+
+
+def _note_of_version_0_1(store: RunStore, key: str, *, remove: bool = False) -> Any:
+    """That version kept a note for each paused turn, which is moved to its conversation's when the turn goes on."""
+    hold = store.hold(json.dumps(["langgraph-pauses"]), key, create=False)
+    if hold is None:
+        return None
+    try:
+        return hold.delete() if remove else json.loads(hold.entries[-1]) if hold.entries else None
+    finally:
+        hold.release()
 
 
 def _add_listeners(scope: Scope) -> None:
     def pauses_of(execution: ToolExecution) -> ToolPauses | None:
         """A composite tool's nested calls are not recorded, so they run again with it, and count with it."""
-        turn = turn_in(scope)
         is_recorded = execution.parent is None or execution.schema is not None
-        return turn.pauses if isinstance(turn, GraphTurn) and is_recorded else None
+        return current_pauses.get() if is_recorded and isinstance(turn_in(scope), GraphTurn) else None
 
     async def count_alone(
         execution: ToolExecution, run: Callable[[], Awaitable[ToolExecutionResult]]
     ) -> ToolExecutionResult:
         pauses = pauses_of(execution)
         if pauses is not None:
-            config: RunnableConfig = pauses.config_for(execution.call_id, ensure_config())
-            var_child_runnable_config.set(config)
+            var_child_runnable_config.set(pauses.config_for(execution.call_id, ensure_config()))
         return await run()
 
-    def note_asker(execution: ToolExecution, error: BaseException) -> None:
+    def on_error(execution: ToolExecution, error: BaseException) -> str | None:
         pauses = pauses_of(execution)
         if pauses is not None and isinstance(error, GraphInterrupt):
-            pauses.note_asker(execution.call_id, error)
+            pauses.note(execution.call_id, error)
+        return str(error) if isinstance(error, ToolException) else None
 
     scope.propagate(GraphBubbleUp)
+    scope.on("tools/error", on_error)
     if scope.store is not None:
         scope.on("tools/execute", count_alone)
-        scope.on("tools/error", note_asker)

@@ -9,21 +9,24 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 from langgraph.types import Command
 
 from ... import ContentBlock, TextBlock, ToolExecutionResult
-from .._frameworks import AnyScope, offered_tools, showable, text_or_blocks
+from ...providers._content import without_images
+from .._frameworks import AnyScope, checked_scope, inner
+from .._sending import offered_tools
 from ._graph_turn import GraphTurn
 from ._returned import from_context
 
 CONCLUDES_TURN = "concludes_turn"
+# Chat Completions, which most other providers speak too, takes only text in a tool's message.
+_TAKE_IMAGES_IN_RESULTS = (None, "anthropic")
 
 
 def tools(scope: AnyScope) -> list[dict[str, Any]]:
     """What a chat model's ``bind_tools`` takes. The prompt for programs is part of ``run_code``'s description."""
-    return function_tools(scope, with_prompt=True)
+    return function_tools(offered_tools(inner(checked_scope(scope)), with_prompt=True))
 
 
-def function_tools(scope: AnyScope, *, with_prompt: bool) -> list[dict[str, Any]]:
-    offered = offered_tools(scope, with_prompt=with_prompt)
-    return [{"type": "function", "function": attrs.asdict(tool, recurse=False)} for tool in offered]
+def function_tools(offered: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"type": "function", "function": function} for function in offered]
 
 
 def concluded(state: Any, messages_key: str = "messages") -> bool:
@@ -77,8 +80,13 @@ class Answer:
 
 def answer(turn: GraphTurn, written: Mapping[str, Any], call_id: str, result: ToolExecutionResult) -> Answer:
     """``written`` is the call as the model made it, and ``call_id`` its id in the batch."""
+    shown = turn.showing.text_or_blocks(result.content)
+    contexts: list[BaseMessage] = []
+    if not isinstance(shown, str) and turn.provider not in _TAKE_IMAGES_IN_RESULTS:
+        shown, images = without_images(shown, written.get("id") or "")
+        contexts.append(HumanMessage(_content(images)))
     message = ToolMessage(
-        _content(text_or_blocks(result.content)),
+        _content(shown),
         tool_call_id=written.get("id") or "",
         name=written.get("name"),
         status="error" if result.is_error else "success",
@@ -86,12 +94,12 @@ def answer(turn: GraphTurn, written: Mapping[str, Any], call_id: str, result: To
     if result.concludes_turn:
         message.response_metadata[CONCLUDES_TURN] = True
     commands: list[Command[Any]] = []
-    contexts: list[BaseMessage] = []
     is_in_commands = False
     for context in result.additional_contexts:
         returned = from_context(turn, context)
         if returned is None:
-            contexts += [HumanMessage(_content(text_or_blocks(context.content)))] if showable(context.content) else []
+            if any(not isinstance(block, TextBlock) or block.text.strip() for block in context.content):
+                contexts.append(HumanMessage(_content(turn.showing.text_or_blocks(context.content))))
             continue
         is_own = returned.call_id == call_id
         if is_own:

@@ -1,19 +1,30 @@
 """The node that runs a turn's calls in a LangGraph graph."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import ensure_config, set_config_context, var_child_runnable_config
+from langgraph.errors import GraphInterrupt
 from langgraph.runtime import Runtime, get_runtime
-from langgraph.types import Command, Send
 
-from ... import Scope
-from .._frameworks import AnyScope, on_own_loop, read_call, scope_chooser
+from ... import ToolCall, ToolExecutionResult
+from .._frameworks import AnyScope, on_loop, scope_chooser
+from .._gathering import Waiting
+from .._sending import read_call
 from ._callbacks import reporting
+from ._commands import Handoff
 from ._graph_turn import GraphTurn, blocking
 from ._messages import Answer, answer, distinct_ids, last_turn, messages_of, unanswered
+from ._pauses import current_pauses
+from ._pregel import Task
+
+
+class _NodeTurn(GraphTurn):
+    written: Sequence[Mapping[str, Any]]
+
+    def run_id(self, turn_id: str, number: int) -> str:
+        return turn_id
 
 
 class ToolNode(Runnable[Any, Any]):
@@ -37,46 +48,41 @@ class ToolNode(Runnable[Any, Any]):
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         config = ensure_config(config)
-        turn = self._begin(input, config)
-        return blocking(turn.scope).call(self._run, turn, input, config)
+        runtime = _runtime_of(config)
+        scope = blocking(self._scope_for(runtime))
+        turn = self._begin(scope, runtime, input, config)
+        return scope.call(lambda scope: self._run(turn, config))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         config = ensure_config(config)
-        turn = self._begin(input, config)
-        return await on_own_loop(turn.scope, lambda scope: self._run(scope, turn, input, config))
+        runtime = _runtime_of(config)
+        turn = self._begin(self._scope_for(runtime), runtime, input, config)
+        return await on_loop(turn.loop, lambda: self._run(turn, config))
 
-    def _begin(self, state: Any, config: RunnableConfig) -> GraphTurn:
+    def _begin(self, scope: AnyScope, runtime: Runtime[Any], given: Any, config: RunnableConfig) -> _NodeTurn:
+        message, written = None, given
+        if not _is_calls(given):
+            message, later = last_turn(messages_of(given, self._messages_key))
+            if message is None:
+                raise ValueError("the state has no AIMessage, so there are no tool calls to run")
+            # A call whose arguments LangChain could not parse is sent back to the model too, and so needs an answer.
+            written = unanswered([*message.tool_calls, *message.invalid_tool_calls], later)
+        path = config.get("metadata", {}).get("langgraph_path", ())
         with set_config_context(config) as context:
-            runtime: Runtime[Any] = context.run(get_runtime) or Runtime()  # Outside a graph there is none.
-        turn = GraphTurn(self._scope_for(runtime), runtime, None if _is_calls(state) else state, of_task=True)
-        turn.messages_key = self._messages_key
+            turn = context.run(_NodeTurn, scope, runtime, Task.of(config), message, path)
+        turn.state, turn.messages_key, turn.written = None if message is None else given, self._messages_key, written
         return turn
 
-    async def _run(self, scope: Scope, turn: GraphTurn, given: Any, config: RunnableConfig) -> Any:
-        message_id, written = self._calls_in(given)
-        turn.follow_forks(message_id, written, config.get("metadata", {}).get("langgraph_path"))
-        ids = distinct_ids(written)
-        calls = [read_call(scope, id, call["name"] or "", call["args"]) for id, call in zip(ids, written, strict=True)]
-        token = var_child_runnable_config.set(config)
-        try:
-            async with reporting(scope, config, written, calls) as messages:
-                status = await turn.run_whole(scope, calls)
-                results = [result for result in status.results if result is not None]
-                answers = [answer(turn, *each) for each in zip(written, ids, results, strict=True)]
-                messages += [each.message for each in answers]
-        finally:
-            var_child_runnable_config.reset(token)
+    async def _run(self, turn: _NodeTurn, config: RunnableConfig) -> Any:
+        written, ids = turn.written, distinct_ids(turn.written)
+        calls = [
+            read_call(turn.scope, id, call["name"] or "", call["args"]) for id, call in zip(ids, written, strict=True)
+        ]
+        async with reporting(turn.scope, config, written, calls) as messages:
+            results = await _results(turn, calls, config)
+            answers = [answer(turn, *each) for each in zip(written, ids, results, strict=True)]
+            messages += [each.message for each in answers]
         return self._update(answers, as_list=isinstance(turn.state, list))
-
-    def _calls_in(self, state: Any) -> tuple[str | None, Sequence[Mapping[str, Any]]]:
-        """With the id of their message."""
-        if _is_calls(state):
-            return None, list(state)
-        message, later = last_turn(messages_of(state, self._messages_key))
-        if message is None:
-            raise ValueError("the state has no AIMessage, so there are no tool calls to run")
-        # A call whose arguments LangChain could not parse is sent back to the model too, and so needs an answer.
-        return message.id, unanswered([*message.tool_calls, *message.invalid_tool_calls], later)
 
     def _update(self, answers: list[Answer], *, as_list: bool) -> Any:
         def adding(messages: list[Any]) -> Any:
@@ -85,10 +91,37 @@ class ToolNode(Runnable[Any, Any]):
         contexts = [context for each in answers for context in each.contexts]
         if not any(each.commands for each in answers):
             return adding([*(each.message for each in answers), *contexts])
-        updates: list[Any] = []
-        for each in answers:
-            updates += each.commands if each.is_in_commands else [adding([each.message]), *each.commands]
-        return _with_parent_sends_joined([*updates, adding(contexts)] if contexts else updates)
+        handoff, updates = Handoff(), []
+        for place, each in enumerate(answers):
+            own = handoff.add(place, each.commands)
+            updates += own if each.is_in_commands else [adding([each.message]), *own]
+        return [*updates, adding(contexts)] if contexts else updates
+
+
+async def _results(turn: _NodeTurn, calls: Sequence[ToolCall], config: RunnableConfig) -> list[ToolExecutionResult]:
+    """Raises the turn's pause, or else the first exception that a call has left."""
+    tokens = var_child_runnable_config.set(config), current_pauses.set(None)
+    pauses = turn.enter(turn.task)
+    try:
+        answers = await turn.run_whole(calls)
+    except GraphInterrupt as error:
+        turn.pause(pauses, error)
+    finally:
+        var_child_runnable_config.reset(tokens[0])
+        current_pauses.reset(tokens[1])
+    results = [each for each in answers if not isinstance(each, (Waiting, BaseException))]
+    if len(results) < len(answers):
+        errors = [each for each in answers if isinstance(each, BaseException)]
+        interrupts = [error for error in errors if isinstance(error, GraphInterrupt)]
+        if len(interrupts) < len(errors):
+            raise next(error for error in errors if error not in interrupts)
+        turn.pause(pauses, next(iter(interrupts), None))
+    return results
+
+
+def _runtime_of(config: RunnableConfig) -> Runtime[Any]:
+    with set_config_context(config) as context:
+        return context.run(get_runtime) or Runtime()  # Outside a graph there is none.
 
 
 def _is_calls(state: Any) -> bool:
@@ -96,18 +129,3 @@ def _is_calls(state: Any) -> bool:
     return (
         isinstance(state, list) and bool(state) and isinstance(state[-1], dict) and state[-1].get("type") == "tool_call"
     )
-
-
-def _with_parent_sends_joined(updates: list[Any]) -> list[Any]:
-    """The first command for the parent graph ends this one, so several handoffs must be one."""
-
-    def is_handoff(update: object) -> bool:
-        if not isinstance(update, Command) or update.graph != Command.PARENT or not isinstance(update.goto, list):
-            return False
-        return all(isinstance(target, Send) for target in update.goto)
-
-    handoffs = [update for update in updates if is_handoff(update)]
-    if not handoffs:
-        return updates
-    joined = dataclasses.replace(handoffs[0], goto=[send for handoff in handoffs for send in handoff.goto])
-    return [*(update for update in updates if not is_handoff(update)), joined]

@@ -1,7 +1,8 @@
 """Carrying a LangChain tool's commands and artifact from its body to the node.
 
-They ride as a context with no content. So they are recorded with the result, a program passes them on in order, and
-a `Block` drops them.
+They ride as a context with no content. So they are recorded with the result, a program passes them on in order, and a
+`Block` drops them. A durable turn stores them with the serializer of the graph's checkpointer, and says so under
+``by``.
 """
 
 import base64
@@ -30,10 +31,10 @@ def as_context(turn: GraphTurn, returned: Returned) -> UserMessage:
     key = os.urandom(8).hex()
     turn.kept[key] = returned
     source = {_SOURCE: key}
-    if turn.run_id is not None:
+    if turn.task is not None:
         commands = [[command.graph, command.update, command.goto] for command in returned.commands]
-        kind, data = JsonPlusSerializer().dumps_typed([returned.call_id, commands, returned.artifact])
-        source.update(kind=kind, data=base64.b64encode(data).decode())
+        kind, data = turn.task.serializer.dumps_typed([returned.call_id, commands, returned.artifact])
+        source.update(kind=kind, data=base64.b64encode(data).decode(), by="checkpointer")
     return UserMessage([], source)
 
 
@@ -44,7 +45,8 @@ def from_context(turn: GraphTurn, context: UserMessage) -> Returned | None:
     if source[_SOURCE] in turn.kept:
         kept: Returned = turn.kept[source[_SOURCE]]
         return kept
-    call_id, commands, artifact = JsonPlusSerializer().loads_typed((source["kind"], base64.b64decode(source["data"])))
+    serializer = turn.task.serializer if turn.task is not None and "by" in source else JsonPlusSerializer()
+    call_id, commands, artifact = serializer.loads_typed((source["kind"], base64.b64decode(source["data"])))
     return Returned(
         call_id, [Command(graph=graph, update=update, goto=goto) for graph, update, goto in commands], artifact
     )

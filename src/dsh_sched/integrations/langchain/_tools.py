@@ -111,7 +111,7 @@ class LangChainBody:
                     given[name] = _injected(marker, ctx, config)
             except LookupError as error:
                 if name not in self._optional:
-                    raise RuntimeError(f"tool {self._tool.name!r} cannot be given {name!r}: {error}") from None
+                    raise ToolError(f"tool {self._tool.name!r} cannot be given {name!r}: {error}") from None
         return {"type": "tool_call", "id": ctx.call_id, "name": self._tool.name, "args": given}, config
 
     def _output_for(self, error: Exception) -> Command[Any]:
@@ -129,7 +129,7 @@ class LangChainBody:
         outputs = output if isinstance(output, list) else [output]
         commands = [item for item in outputs if isinstance(item, Command)]
         if commands and turn is None:
-            raise RuntimeError(f"tool {self._tool.name!r} returned a Command, which only a graph can apply")
+            raise ToolError(f"tool {self._tool.name!r} returned a Command, which only a graph can apply")
         key = "messages" if turn is None else turn.messages_key
         in_commands = [item for command in commands for item in updated_messages(command, key)]
         candidates = [item for item in outputs if isinstance(item, ToolMessage)]

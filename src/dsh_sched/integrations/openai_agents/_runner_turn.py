@@ -1,0 +1,143 @@
+"""A turn in a run of the SDK, and what a saved ``RunState`` carries of it.
+
+The SDK has no id for a run, and shows a tool nothing of the turn's other calls. So a turn's id is random, its calls
+take their places as their tasks start, and a pause is written into the run's state. The only part of that which keeps
+words of ours is a rejection, so a `Pause` goes there as the rejection of a tool that does not exist.
+"""
+
+import asyncio
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
+from agents import Agent, RunContextWrapper, ToolApprovalItem
+
+from ... import Pending, Reject, ToolExecutionResult
+from .._conversation import Identity
+from .._frameworks import AnyScope, inner
+from .._gathering import State, Waiting
+from .._sending import Showing, read_call
+from .._turn import Turn
+
+_CANNOT_ASK = "nobody could be asked, as this agent cannot pause here. Make this call again, directly"
+_PAUSE = "dsh-sched pause"
+
+
+def invocations_of(context: RunContextWrapper[Any]) -> Mapping[str, Any]:
+    """The SDK's own list of a run's calls. The run's contexts share it, and an agent used as a tool has its own."""
+    return context._tool_invocations  # noqa: SLF001
+
+
+@attrs.define
+class Pause:
+    """All is by call id. ``calls`` has, in order, the name under which each waiting call is approved.
+
+    It is empty once they have all been answered, until the model's next turn. ``written`` has their tools and
+    arguments, and ``shown`` their pending ids. Version 0.1 had neither.
+    """
+
+    run_id: str
+    calls: dict[str, str | None] = attrs.Factory(dict)
+    written: dict[str, list[Any]] = attrs.Factory(dict)
+    shown: dict[str, list[str]] = attrs.Factory(dict)
+    is_recorded: bool = True
+
+    @classmethod
+    def read(cls, context: RunContextWrapper[Any]) -> "Pause | None":
+        fields = json.loads(context.get_rejection_message(_PAUSE, _PAUSE) or "null")
+        return None if fields is None else cls(**fields)
+
+    @staticmethod
+    def write(context: RunContextWrapper[Any], pause: "Pause | None") -> None:
+        item = ToolApprovalItem(agent=Agent(name=_PAUSE), raw_item={"name": _PAUSE})
+        words = json.dumps(None if pause is None else attrs.asdict(pause))
+        context.reject_tool(item, always_reject=True, rejection_message=words)
+
+    def waiting(self, context: RunContextWrapper[Any]) -> dict[str, bool]:
+        """The calls that are neither rejected nor answered, and whether each is approved."""
+        unanswered = (id for id in self.calls if not getattr(invocations_of(context).get(id), "completed", False))
+        decisions = {
+            id: bool(self.calls[id]) and context.is_tool_approved(self.calls[id] or "", id) for id in unanswered
+        }
+        return {id: bool(decision) for id, decision in decisions.items() if decision is not False}
+
+    def drop(self, call_id: str) -> None:
+        for by_id in (self.calls, self.written, self.shown):
+            by_id.pop(call_id, None)
+
+
+@attrs.define(eq=False)
+class Started:
+    """A call whose task the SDK has started. ``running`` gives its answer, if it was brought before it was invoked.
+
+    Such a call may have to wait for the SDK's guardrails. It then sets ``is_admitted``, and waits for ``may_run``.
+    """
+
+    turn: "RunnerTurn"
+    call_id: str
+    task: "asyncio.Task[Any]"
+    running: "asyncio.Task[ToolExecutionResult | Waiting] | None" = None
+    result: ToolExecutionResult | None = None
+    may_pause: bool = False
+    is_paused: bool = False
+    is_approved: bool = False
+    is_admitted: asyncio.Event = attrs.Factory(asyncio.Event)
+    may_run: asyncio.Event | None = None
+
+
+class RunnerTurn(Turn):
+    """Takes up the run's pause, if it has one. ``gated`` has the tools that its programs may not call."""
+
+    def __init__(self, scope: AnyScope, context: RunContextWrapper[Any], pause: Pause | None, lane: str | None) -> None:
+        """Without ``pause``, this is a new turn."""
+        before = None if pause else Pause.read(context)
+        new_id = f"openai-agents/{os.urandom(12).hex()}/{context.usage.requests}"
+        self.pause = pause or Pause(new_id, is_recorded=False)
+        self.calls: dict[str, Started] = {}
+        self.gated: set[str] = set()
+        self.showing = Showing(is_openai=True)
+        self.agent_loop = asyncio.get_running_loop()
+        # The SDK names no conversation. An agent that has a session is one, as a waiting program keeps out all others.
+        identity = Identity(
+            turn_id=self.pause.run_id,
+            conversation=None if getattr(inner(scope), "session", None) is None else "openai-agents",
+            keys=[self.pause.run_id],
+            sought=[self.pause.run_id],
+            lane=lane,
+            epoch=self.pause.run_id,
+            was_paused=self.pause.is_recorded,
+            follows=None if before is None else before.run_id,
+        )
+        super().__init__(scope, identity)
+        waiting = self.pause.waiting(context)
+        for call_id in self.pause.calls.keys() - waiting.keys():
+            self.pause.drop(call_id)
+        for call_id, is_approved in waiting.items():
+            written = self.pause.written.get(call_id)
+            call = None if written is None else read_call(self.scope, call_id, *written)
+            self.mark(call_id, State.COMING if is_approved else State.HELD, call)
+        if before is not None:
+            Pause.write(context, None)
+
+    def save_pause(self, context: RunContextWrapper[Any]) -> None:
+        self.pause.is_recorded |= self.note is not None and bool(self.note.entry.runs)
+        Pause.write(context, self.pause)
+
+    def answers_instead_of_waiting(self, call_id: str, pending: Sequence[Pending]) -> dict[str, Any]:
+        """The SDK can pause only before a call, and shows only that call. An approval of it answers one question."""
+        call, shown = self.calls[call_id], self.pause.shown.setdefault(call_id, [])
+        answers: dict[str, Any] = {}
+        for item in pending:
+            is_own = item.call_id == call_id
+            if item.kind == "unknown":
+                answers[item.id] = "fail"
+            elif item.kind == "approval" and is_own and call.is_approved and shown in ([], [item.id]):
+                answers[item.id], shown[:] = "allowed-once", [item.id]
+            elif not (is_own and call.may_pause):
+                answers[item.id] = Reject(_CANNOT_ASK)
+        return answers
+
+    def answers_brought(self, call_id: str, pending: Sequence[Pending]) -> dict[str, Any]:
+        return self.answers_instead_of_waiting(call_id, pending)

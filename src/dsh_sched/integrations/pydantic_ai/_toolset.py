@@ -1,0 +1,304 @@
+"""The toolset, and following a step's calls through pydantic-ai.
+
+pydantic-ai validates a turn's calls in order, and then gives each a task. The validation says which calls are coming.
+A wrapper or a hook may keep one from arriving, and tells a toolset nothing of that, so the step's `ToolManager` is
+made to say when it has done with each. A call that must wait raises ``ApprovalRequired``. On resuming, the approved
+calls come again, and the denied ones do not.
+"""
+
+import base64
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+from pydantic_ai import BinaryContent, DeferredToolRequests, RunContext, ToolDefinition, ToolReturn
+from pydantic_ai.exceptions import (
+    ApprovalRequired,
+    ModelRetry,
+    RunCancelled,
+    ToolFailed,
+    ToolFailedError,
+    ToolRetryError,
+)
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
+from pydantic_ai.tool_manager import ToolManager
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+from pydantic_core import SchemaValidator, core_schema
+
+from ... import (
+    ContentBlock,
+    FullSchema,
+    Scope,
+    TextBlock,
+    ToolCall,
+    ToolExecution,
+    ToolExecutionResult,
+    validate_json_schema_value,
+)
+from ...providers._names import wire_name
+from .._frameworks import RUN_CODE, AnyScope, add_once, inner, scope_chooser
+from .._gathering import State, Waiting
+from .._sending import Showing, offered_tools, prompt_of, read_call
+from ._agent_turn import AgentTurn, batch_id
+from ._gates import Gates, Label, Reached, current_gates, listing_for
+
+_Deps = TypeVar("_Deps")
+# The pipeline checks the arguments, after policy and with its own words.
+_ANY_OBJECT = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
+
+
+class Toolset(AbstractToolset[_Deps], Generic[_Deps]):
+    """Offers the scope's tools to the model, and runs each turn's calls to them as one batch.
+
+    ``scope_for`` takes the ``RunContext``, and gives the scope for that turn. If the run is cancelled, it ends once
+    its calls have drained.
+    """
+
+    def __init__(
+        self,
+        scope: AnyScope | None = None,
+        *,
+        scope_for: Callable[[RunContext[_Deps]], AnyScope] | None = None,
+        id: str | None = None,
+    ) -> None:
+        self._scope_for = scope_chooser(scope, scope_for)
+        self._id = id
+
+    @property
+    def id(self) -> str | None:
+        return self._id
+
+    async def get_instructions(self, ctx: RunContext[_Deps]) -> str | None:
+        return prompt_of(inner(self._scope_for(ctx)))
+
+    async def get_tools(self, ctx: RunContext[_Deps]) -> dict[str, ToolsetTool[_Deps]]:
+        scope, gates = self._scope_for(ctx), listing_for.get()
+        if gates is not None:
+            return self._tools_to_try(ctx, inner(scope), gates)
+        key = (id(inner(scope)), id(ctx.messages), len(ctx.messages), ctx.run_id, ctx.run_step)
+        step = _steps.get(key)
+        if step is None:
+            step = _steps[key] = _Step(scope, ctx)
+            await step.end_last_turn()
+        return {
+            sent["name"]: self._tool(
+                ctx, sent["name"], sent["description"], sent["parameters"], _Expect(step, sent["name"])
+            )
+            for sent in offered_tools(inner(scope), with_prompt=False)
+        }
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[_Deps], tool: ToolsetTool[_Deps]
+    ) -> Any:
+        expect = tool.args_validator_func
+        if isinstance(expect, Label):
+            raise Reached(tool_args)
+        step = expect.step if isinstance(expect, _Expect) else _Step(self._scope_for(ctx), ctx)
+        turn = step.turn_for(ctx)
+        call = read_call(turn.scope, batch_id(ctx.tool_call_id), name, tool_args)
+        turn.contexts[call.call_id] = ctx
+        gates = None
+        if call.name == RUN_CODE:
+            turn.programs.add(call.call_id)
+            gates = Gates(turn)
+            await gates.read(ctx.tool_manager)
+        token = current_gates.set(gates)
+        try:
+            result = await turn.run(call)
+        finally:
+            current_gates.reset(token)
+            await turn.flush_progress()
+            if not step.follows(ctx.tool_manager):
+                turn.mark(call.call_id, State.GONE)
+        if isinstance(result, Waiting):
+            raise ApprovalRequired({"pending": [item.to_json() for item in result.pending]})
+        return await _returned(result, ctx, turn.showing)
+
+    def _tools_to_try(self, ctx: RunContext[_Deps], scope: Scope, gates: Gates) -> dict[str, ToolsetTool[_Deps]]:
+        schemas = scope.schemas() if scope.path == gates.turn.scope.path else []
+        gates.listed.update(schema.name for schema in schemas)
+        return {
+            wire_name(each.name): self._tool(
+                ctx, wire_name(each.name), each.description, each.parameters, Label(each.name)
+            )
+            for each in schemas
+        }
+
+    def _tool(
+        self, ctx: RunContext[_Deps], name: str, description: str, parameters: Any, validator: Callable[..., Any]
+    ) -> ToolsetTool[_Deps]:
+        return ToolsetTool(
+            toolset=self,
+            tool_def=ToolDefinition(name=name, description=description, parameters_json_schema=dict(parameters)),
+            max_retries=ctx.max_retries,
+            args_validator=_ANY_OBJECT,
+            args_validator_func=validator,
+        )
+
+
+@dataclasses.dataclass(eq=False)
+class _Run:
+    """What outlasts a step of an agent's run. ``resumed`` is the turn that it took up, until another follows that."""
+
+    usage: object
+    resumed: AgentTurn | None = None
+
+
+class _Step:
+    """The tools of one step. A handler of deferred calls makes several attempts at the step's turn."""
+
+    def __init__(self, scope: AnyScope, ctx: RunContext[Any]) -> None:
+        self.scope = scope
+        self._ctx = ctx
+        self._run = _runs.setdefault((inner(scope).path, id(ctx.usage), ctx.run_id), _Run(ctx.usage))
+        self._turn: AgentTurn | None = None
+        self._managers: list[weakref.ref[ToolManager[Any]]] = []
+        self._coming: dict[str, ToolCall] = {}
+        add_once(inner(scope), _show_own_words)
+
+    def turn_for(self, ctx: RunContext[Any]) -> AgentTurn:
+        if self._turn is None:
+            resumed = self._run.resumed
+            follows = None if resumed is None or resumed.note is None else resumed.note.entry.turn_id
+            turn = self._turn = AgentTurn(self.scope, ctx, was_paused=ctx.tool_call_approved, follows=follows)
+            self._run.resumed = None if turn.response.run_id == ctx.run_id else turn
+            self._hold_deferred_kinds(turn, ctx)
+        return self._turn
+
+    def follows(self, manager: ToolManager[Any] | None) -> bool:
+        return any(followed() is manager is not None for followed in self._managers)
+
+    async def expect(self, ctx: RunContext[Any], name: str, arguments: dict[str, Any]) -> None:
+        turn, manager = self.turn_for(ctx), ctx.tool_manager
+        if manager is None:
+            return
+        if not self.follows(manager):
+            self._follow(manager, turn)
+        call = read_call(turn.scope, batch_id(ctx.tool_call_id), name, arguments)
+        definition = manager.get_tool_def(ctx.tool_name or "")
+        if definition is not None and definition.defer and not ctx.tool_call_approved:
+            await turn.leave(call.call_id, State.HELD)
+        else:
+            self._coming[call.call_id] = call
+            turn.mark(call.call_id, State.COMING, call)
+
+    async def end_last_turn(self) -> None:
+        """If an earlier run's calls were all denied or answered from outside, none of them has come back."""
+        outcomes = _outcomes_of_last_turn(self._ctx.messages, self._ctx.run_id)
+        if self.scope.store is not None and outcomes and self._run.resumed is None:
+            turn = AgentTurn(self.scope, self._ctx, was_paused=True, follows=None)
+            await turn.conclude()
+            self._run.resumed = turn if "denied" in outcomes else None
+
+    def _hold_deferred_kinds(self, turn: AgentTurn, ctx: RunContext[Any]) -> None:
+        """A tool that is declared to need approval is validated only when all other calls have ended."""
+        tools = (ctx.tool_manager and ctx.tool_manager.tools) or {}
+        for part in () if ctx.tool_call_approved else turn.response.tool_calls:
+            tool = tools.get(part.tool_name)
+            if tool is not None and tool.tool_def.defer and isinstance(expect := tool.args_validator_func, _Expect):
+                call = read_call(turn.scope, batch_id(part.tool_call_id), expect.name, part.args or {})
+                turn.mark(call.call_id, State.HELD if expect.step is self else State.GONE, call)
+
+    def _follow(self, manager: ToolManager[Any], turn: AgentTurn) -> None:
+        execute, resolve = manager.execute_tool_call, manager.resolve_deferred_tool_calls
+
+        async def execute_tool_call(validated: Any, **options: Any) -> Any:
+            call_id, state = batch_id(validated.call.tool_call_id), State.GONE
+            try:
+                return await execute(validated, **options)
+            except BaseException as error:
+                state = state if isinstance(error, (ToolRetryError, ToolFailedError, RunCancelled)) else State.HELD
+                raise
+            finally:
+                if call_id in self._coming:
+                    await turn.leave(call_id, state)
+
+        async def resolve_deferred_tool_calls(requests: DeferredToolRequests, **options: Any) -> Any:
+            results = await resolve(requests, **options)
+            if results is None:
+                return None
+            for part in (*requests.approvals, *requests.calls):
+                call_id = batch_id(part.tool_call_id)
+                approval = results.approvals.get(part.tool_call_id)
+                is_refused = approval is False or getattr(approval, "kind", None) == "tool-denied"
+                if is_refused or part.tool_call_id in results.calls:
+                    await turn.leave(call_id, State.GONE)
+                elif call_id in self._coming:
+                    turn.mark(call_id, State.HELD, self._coming[call_id])
+            return results
+
+        self._managers.append(weakref.ref(manager))
+        vars(manager).update(
+            execute_tool_call=execute_tool_call, resolve_deferred_tool_calls=resolve_deferred_tool_calls
+        )
+
+
+@dataclasses.dataclass
+class _Expect:
+    """The validator of one of our tools. Wrappers rename a tool, but keep this."""
+
+    step: _Step
+    name: str
+
+    async def __call__(self, ctx: RunContext[Any], /, **arguments: Any) -> None:
+        await self.step.expect(ctx, self.name, arguments)
+
+
+# Toolsets of one scope must share its batch. Each value keeps alive the objects whose identities are in its key.
+_steps: weakref.WeakValueDictionary[tuple[object, ...], _Step] = weakref.WeakValueDictionary()
+_runs: weakref.WeakValueDictionary[tuple[object, ...], _Run] = weakref.WeakValueDictionary()
+
+
+def _show_own_words(scope: Scope) -> None:
+    def words(execution: ToolExecution, error: BaseException) -> str | None:
+        return error.message if isinstance(error, (ModelRetry, ToolFailed)) else None
+
+    scope.on("tools/error", words)
+
+
+def _outcomes_of_last_turn(messages: Sequence[ModelMessage], run_id: str | None) -> list[str]:
+    """Empty unless the last response is another run's, and each of its calls has been answered."""
+    outcomes: dict[str, str] = {}
+    for message in reversed(messages):
+        if isinstance(message, ModelResponse):
+            is_answered = all(call.tool_call_id in outcomes for call in message.tool_calls)
+            return list(outcomes.values()) if is_answered and message.run_id != run_id else []
+        outcomes.update({part.tool_call_id: part.outcome for part in message.parts if isinstance(part, ToolReturnPart)})
+    return []
+
+
+async def _returned(result: ToolExecutionResult, ctx: RunContext[Any], showing: Showing) -> ToolReturn[Any]:
+    contexts = _content(showing.blocks(block for context in result.additional_contexts for block in context.content))
+    if result.is_error:  # A failure holds only text.
+        images = _content(showing.blocks(block for block in result.content if not isinstance(block, TextBlock)))
+        if images or contexts:
+            ctx.enqueue(*images, *contexts)
+        raise ToolFailed(str(showing.text_or_blocks(block for block in result.content if isinstance(block, TextBlock))))
+    if result.concludes_turn:
+        await _submit_output(result, ctx)
+    shown = showing.text_or_blocks(result.content)
+    return ToolReturn(shown if isinstance(shown, str) else _content(shown), content=contexts or None)
+
+
+async def _submit_output(result: ToolExecutionResult, ctx: RunContext[Any]) -> None:
+    """The value, or else the text, becomes the run's output. If neither fits the output type, the run goes on."""
+    # pydantic-ai takes an output that is not an object under the key "response".
+    candidates: list[Any] = [result.value, {"response": result.value}, {"response": result.text}]
+    for arguments in candidates:
+        for name, output in ctx.output_tools.items():
+            if not validate_json_schema_value(FullSchema(output.parameters_json_schema), arguments):
+                with contextlib.suppress(ToolRetryError):  # The call has succeeded, whatever a validator thinks.
+                    await ctx.submit_output(name, arguments)
+                return
+
+
+def _content(blocks: Iterable[ContentBlock]) -> list[str | BinaryContent]:
+    content: list[str | BinaryContent] = []
+    for block in blocks:
+        if isinstance(block, TextBlock):
+            content.append(block.text)
+        else:
+            content.append(BinaryContent(base64.b64decode(block.data), media_type=block.media_type))
+    return content
