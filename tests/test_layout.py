@@ -16,9 +16,15 @@ PACKAGE = ROOT / "src" / "dsh_sched"
 EDGES = ["cli", "integrations", "mcp", "providers", "testing", "workspace", "policies"]
 FRONTS = ["aio", "log", "store"]  # They export parts of the core.
 CORE = ["runtime", "ptc", "durable", "scheduler", "pipeline", "log", "tools", "schema", "stores", "values", "backends"]
-# The kit listens to the core's own events. Two policies do what no listener could, as `runtime/inherited.py` says.
+# The kit listens to the core's own events. Three policies do what no listener could, as `runtime/inherited.py` says.
 # The workspace must know the runtime's own files, and what an agent was shown.
-MAY_USE_THE_CORE = ("testing/", "policies/_errors.py", "policies/_limit.py", "workspace/_host.py")
+MAY_USE_THE_CORE = (
+    "testing/",
+    "policies/_errors.py",
+    "policies/_limit.py",
+    "policies/_redact.py",
+    "workspace/_host.py",
+)
 
 
 def module_name(path):
@@ -67,6 +73,8 @@ def test_an_edge_imports_only_public_names_from_below(layer):
     def is_allowed(path, parts):
         if not parts or parts[0] == layer or parts[0] in (*dsh_sched.__all__, "__version__"):
             return True
+        if parts[0] == "_screening":  # Redaction must reach a file's bytes before a tool cuts them.
+            return layer in ("policies", "workspace")
         if parts[0] == "_core":
             return path.relative_to(PACKAGE).as_posix().startswith(MAY_USE_THE_CORE)
         if (layer, parts[0]) == ("integrations", "providers"):  # What is sent to a model is written only there.

@@ -25,6 +25,7 @@ from dsh_sched import (
     tool,
 )
 
+from .._screening import MARGIN_BYTES, is_screening, screened
 from ._details import FileDetails, details_of
 from ._host import body_result
 from ._listing import fitting, listing, measure, rows_of
@@ -57,6 +58,7 @@ class FileContent(FileText):
 
 
 _Line = Annotated[int, Meta(ge=1)]
+_Read = tuple[FileContent, str, bool]  # With the file's version, and whether policy has blanked a part.
 
 
 def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
@@ -72,8 +74,9 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
         name, seen = root.admit(path), Seen(root, context)
         with _noting_absence(root, seen, name, peek=False):
             data, version = root.read_version(name)
-        page = _page(name, decode(name, checked_text(name, data)), offset, limit)
-        seen.note_read(name, version, is_whole=offset == 1 and page["next_offset"] is None)
+        shown = screened(checked_text(name, data))
+        page = _page(name, decode(name, shown), offset, limit)
+        seen.note_read(name, version, is_whole=offset == 1 and page["next_offset"] is None, is_screened=shown != data)
         return page
 
     def read_any_file(
@@ -103,10 +106,12 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
         name, seen = root.admit(path), Seen(root, context)
         with _noting_absence(root, seen, name, peek=peek):
             if encoding == "base64":
-                content, version = _read_part(root, name, part)
+                content, version, is_screened = _read_part(root, name, part)
             else:
-                content, version = _read_text(root, name, encoding, offset, limit)
-        seen.note_read(name, version, is_whole=_span(context.arguments, content) == (1, None), peek=peek)
+                content, version, is_screened = _read_text(root, name, encoding, offset, limit)
+        seen.note_read(
+            name, version, is_whole=_span(context.arguments, content) == (1, None), peek=peek, is_screened=is_screened
+        )
         return content
 
     def note_what_was_shown(execution: ToolExecution, result: ToolExecutionResult) -> None:
@@ -154,11 +159,12 @@ def _span(args: Mapping[str, Any], value: Mapping[str, Any]) -> tuple[int, int |
     return value["offset"], value["next_offset"]
 
 
-def _read_text(root: Root, name: str, encoding: str | None, offset: int, limit: int | None) -> tuple[FileContent, str]:
+def _read_text(root: Root, name: str, encoding: str | None, offset: int, limit: int | None) -> _Read:
     data, version = root.read_version(name)
-    whole = decode(name, checked_text(name, data)) if encoding is None else decode_as(name, data, encoding)
+    shown = screened(checked_text(name, data) if encoding is None else data)
+    whole = decode(name, shown) if encoding is None else decode_as(name, shown, encoding)
     page, details = _page(name, whole, offset, limit), details_of(root.status(name))
-    return FileContent(**page, encoding=encoding or "utf-8", next_part=None, details=details), version
+    return FileContent(**page, encoding=encoding or "utf-8", next_part=None, details=details), version, shown != data
 
 
 def _page(name: str, whole: str, offset: int, limit: int | None) -> FileText:
@@ -179,17 +185,18 @@ def _page(name: str, whole: str, offset: int, limit: int | None) -> FileText:
     )
 
 
-def _read_part(root: Root, name: str, part: int) -> tuple[FileContent, str]:
-    """UTF-8 text comes as itself, and the caller cannot choose where it is cut, so that a policy can redact it."""
+def _read_part(root: Root, name: str, part: int) -> _Read:
+    """UTF-8 text comes as itself, so that a listener can read it."""
     with root.open(name) as (file, status):
         start, end = _start_of_part(file, part), _start_of_part(file, part + 1)
         file.seek(start)
         data = file.read(max(0, min(end, status.st_size) - start))
         version = version_of(file if part else data, status)
-    text = as_utf8(data)
+        shown = _screened_part(file, start, data) if is_screening() else data
+    text = as_utf8(shown)
     content = FileContent(
         path=name,
-        text=base64.b64encode(data).decode() if text is None else text,
+        text=base64.b64encode(shown).decode() if text is None else text,
         offset=1,
         total_lines=count_lines(text or ""),
         next_offset=None,
@@ -198,7 +205,16 @@ def _read_part(root: Root, name: str, part: int) -> tuple[FileContent, str]:
         next_part=part + 1 if end < status.st_size else None,
         details=details_of(status),
     )
-    return content, version
+    return content, version, shown != data
+
+
+def _screened_part(file: BinaryIO, start: int, data: bytes) -> bytes:
+    """The margin before it begins at a multiple of four, which is where a character of UTF-16 or UTF-32 can."""
+    first = max(0, start - MARGIN_BYTES) // 4 * 4
+    file.seek(first)
+    before = file.read(start - first)
+    file.seek(start + len(data))
+    return screened(before + data + file.read(MARGIN_BYTES))[len(before) : len(before) + len(data)]
 
 
 def _start_of_part(file: BinaryIO, part: int) -> int:

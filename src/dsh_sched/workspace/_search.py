@@ -26,6 +26,7 @@ from dsh_sched import (
     tool,
 )
 
+from .._screening import screened
 from ._details import FileDetails, details_of
 from ._glob import MAX_PATTERN_CHARS, Glob, split_folder
 from ._listing import fitting, listing, measure, rows_of
@@ -166,7 +167,10 @@ def grep_tool(workspace: Root) -> ToolDefinition:
         data = root.read(name)
         if _NOT_PLAIN.match(data):
             raise WorkspaceError(f"{name!r} is compressed or UTF-16, not UTF-8 text", code="NOT_TEXT")
-        return data
+        try:
+            return screened(data)
+        except ToolError as error:  # So that a search of a folder skips the file.
+            raise WorkspaceError(str(error), code=error.code) from None
 
     def contents(walk: Walk, start: str, wanted: Glob) -> Iterator[tuple[str, bytes]]:
         root = walk.root

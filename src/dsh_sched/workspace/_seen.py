@@ -30,6 +30,7 @@ class _Note:
     was_read: bool = False
     unread: int | None = None
     is_withheld: bool = False  # Whether policy is the cause of ``unread``.
+    is_screened: bool = False  # Whether `policies.redact` blanked a part of this version before the tool saw it.
     sent: str | None = None  # The digest of what the agent wrote, where SQLite stored that as other bytes.
 
 
@@ -40,7 +41,9 @@ class Seen:
         self._root = root
         self._execution = execution
 
-    def note_read(self, name: str, version: str, *, is_whole: bool = True, peek: bool = False) -> None:
+    def note_read(
+        self, name: str, version: str, *, is_whole: bool = True, peek: bool = False, is_screened: bool = False
+    ) -> None:
         """With ``peek`` the agent has not looked at what was read, so an earlier note stands."""
 
         def change(note: _Note | None) -> _Note:
@@ -49,9 +52,16 @@ class Seen:
             if peek:
                 return note
             unread = note.unread if version == note.version or (is_whole and note.unread is None) else 1
-            return _Note(version, True, unread, note.is_withheld, note.sent if version == note.version else None)
+            return _Note(version, True, unread, note.is_withheld, sent=note.sent if version == note.version else None)
 
-        self._update(name, change)
+        def change_and_mark(note: _Note | None) -> _Note:
+            was_screened = note is not None and note.is_screened and note.version == version and not is_whole
+            changed = change(note)
+            return (
+                attrs.evolve(changed, is_screened=is_screened or was_screened) if is_screened or not peek else changed
+            )
+
+        self._update(name, change_and_mark)
 
     def confirm(self, name: str, first: int, following: int | None) -> None:
         """The lines from ``first`` up to ``following``, or to the end, have reached the agent as they are."""
@@ -82,7 +92,7 @@ class Seen:
         note = self._last_seen(name)
         if note is None:
             return
-        if note.is_withheld:
+        if note.is_withheld or note.is_screened:
             problem = "policy hid a part of it when it was read; change it with edit_file"
         elif version == note.version:
             if note.unread is None:

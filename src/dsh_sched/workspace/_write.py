@@ -24,6 +24,7 @@ from dsh_sched import (
     tool,
 )
 
+from .._screening import screened
 from ._databases import check_not_in_use, needs_sqlite, write_through_sqlite
 from ._nearest import describe_nearest
 from ._root import ABSENT, ChangedError, Root, WorkspaceError, check_size, checked_text, unless_missing
@@ -222,7 +223,7 @@ def edit_tool(workspace: Root) -> ToolDefinition:
             except WorkspaceError as error:
                 raise root.explained(error, name) from None
             decode(name, checked_text(name, before))
-            after, count = _replace(name, before, _encode(old), _encode(new), replace_all)
+            after, count = _replace_in_view(name, before, _encode(old), _encode(new), replace_all)
             Seen(root, context).note_change(name, version, root.write(name, after, version))
             return FileEdited(path=name, replacements=count)
 
@@ -230,6 +231,19 @@ def edit_tool(workspace: Root) -> ToolDefinition:
             return _until_undisturbed(edit)
 
     return edit_file
+
+
+def _replace_in_view(name: str, data: bytes, old: bytes, new: bytes, replace_all: bool) -> tuple[bytes, int]:
+    """An edit is judged by the file as policy shows it, and may neither touch nor uncover what that hides."""
+    shown = screened(data)
+    shown_after, count = _replace(name, shown, old, new, replace_all)
+    if shown == data:
+        return shown_after, count
+    with contextlib.suppress(WorkspaceError):
+        after, real_count = _replace(name, data, old, new, replace_all)
+        if real_count == count and screened(after) == screened(shown_after):
+            return after, count
+    raise WorkspaceError(f"{name!r} was left as it is: the edit touches text that policy hides", code="WITHHELD")
 
 
 def _replace(name: str, data: bytes, old: bytes, new: bytes, replace_all: bool) -> tuple[bytes, int]:
