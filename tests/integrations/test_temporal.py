@@ -271,6 +271,16 @@ async def test_large_calls_pending_items_and_results_stay_out_of_the_history(ser
     assert (service.effects, service.runtime.store.scopes()) == (["a"], ['["run"]', '["turns"]'])
 
 
+async def test_saved_calls_are_their_agents_own(service):
+    run_id = await save_calls(service.runtime.agent("ann"), [ToolCall(*call("a"))])
+    assert service.runtime.store.scopes() == ['["temporal-calls", "ann"]']
+    async with service.worker([batch_activity(scope_for=lambda name: service.runtime.agent(name).agent("chat"))]):
+        with pytest.raises(WorkflowFailureError):
+            await (await service.start({"run_id": run_id, "context": "bob"})).result()
+        assert await values(await service.start({"run_id": run_id, "context": "ann"})) == ["paid a"]
+    assert service.effects == ["a"]
+
+
 async def test_more_pending_items_than_fit_are_asked_in_rounds(service):
     calls = [ToolCall(*call(f"c{n}", ask=True, note="x" * 15_000)) for n in range(12)]
     async with service.worker():

@@ -23,7 +23,7 @@ from ... import AbortSignal, Scope, ToolCall, ToolExecution
 from ...log import LogError
 from ...store import RunBusyError, RunStore, StoreError
 from . import _notes, _payloads
-from ._beginning import begin
+from ._beginning import begin, forget_saved
 from ._payloads import Reply, Request
 
 _SECONDS_BETWEEN_HEARTBEATS = 0.2  # The SDK sends only as many as its timeout and its worker's settings need.
@@ -78,10 +78,10 @@ def batch_activity(
 async def save_calls(scope: Scope, calls: Iterable[ToolCall]) -> str:
     """Keep calls in the store, and out of Temporal. Returns the ``run_id`` with which `Batches.run` runs them.
 
-    It is for an activity, such as the one that asks the model.
+    It is for an activity, such as the one that asks the model. ``scope`` is the batch's, or one above it.
     """
     run_id, text = f"{_payloads.SAVED}{uuid.uuid4()}", json.dumps(_payloads.calls_to_json(calls))
-    await _notes.first(_store_of(scope), _notes.SAVED_CALLS, run_id, text)
+    await _notes.first(_store_of(scope), _notes.saved_calls_scope(scope.path), run_id, text)
     return run_id
 
 
@@ -121,8 +121,7 @@ async def _attempt(scope: Scope, request: Request, signal: AbortSignal) -> Reply
         advice = _WHEN_REPEATED if run_id != request["run_id"] else ""
         raise _payloads.refusal(f"{error}{advice}", type(error).__name__) from error
     if calls is not None and "calls" not in request:  # The run's own record has the saved calls now.
-        async with _notes.holding(store, _notes.SAVED_CALLS, request["run_id"], create=False) as saved:
-            await saved.delete()
+        await forget_saved(scope, store, request["run_id"])
     if not batch.suspended:
         return {"run_id": run_id, "outcome": _payloads.outcome_to_json(batch)}
     if not batch.pending:

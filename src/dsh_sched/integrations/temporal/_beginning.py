@@ -18,8 +18,8 @@ from ._payloads import Request, refusal
 async def begin(scope: Scope, store: RunStore, request: Request) -> tuple[str, list[ToolCall] | None]:
     """The run's id, and its calls unless they are only in its record. Raises a refusal if they must not run."""
     own_id = request["run_id"]
-    texts = [request["calls"]] if "calls" in request else await _notes.read(store, _notes.SAVED_CALLS, own_id)
-    calls = _payloads.calls_from_text(texts[0]) if texts else None
+    text = request["calls"] if "calls" in request else await _saved_text(scope, store, own_id)
+    calls = None if text is None else _payloads.calls_from_text(text)
     name = f"temporal/batch/{digest(await lineage(store), request.get('number', own_id))}"
     async with _notes.holding(store, _notes.PLACES, name, create=calls is not None) as note:
         if calls is None and own_id not in note.entries:  # The run has begun somewhere else.
@@ -40,3 +40,21 @@ async def begin(scope: Scope, store: RunStore, request: Request) -> tuple[str, l
         if "calls" not in request and own_id not in note.entries:
             await note.append(own_id)  # The saved calls will be deleted, and a later attempt must still get here.
         return run_id, calls
+
+
+async def forget_saved(scope: Scope, store: RunStore, saved_id: str) -> None:
+    for place in _places_of_saved(scope):
+        async with _notes.holding(store, place, saved_id, create=False) as note:
+            await note.delete()
+
+
+async def _saved_text(scope: Scope, store: RunStore, saved_id: str) -> str | None:
+    for place in _places_of_saved(scope):
+        if entries := await _notes.read(store, place, saved_id):
+            return entries[0]
+    return None
+
+
+def _places_of_saved(scope: Scope) -> list[str]:
+    """A scope runs the calls that it or a scope above it has saved, and so never another tenant's."""
+    return [_notes.saved_calls_scope(scope.path[:depth]) for depth in range(len(scope.path), -1, -1)]

@@ -9,12 +9,16 @@ from typing import TypeVar
 
 from ...store import RunBusyError, RunHold, RunStore
 
-SAVED_CALLS = json.dumps(["temporal-calls"])  # Calls whose run has not begun.
 PLACES = json.dumps(["turns"])  # Lineages, and which run each batch of one is.
 
 _T = TypeVar("_T")
 _TRIES = 5
 _FIRST_PAUSE_SECONDS = 0.02
+
+
+def saved_calls_scope(path: tuple[str, ...]) -> str:
+    """Where an agent's calls are until their run begins. Purging the agent erases them."""
+    return json.dumps(["temporal-calls", *path])
 
 
 class Note:
