@@ -185,8 +185,9 @@ async def test_the_spans_of_policy_nest_and_a_body_does_even_if_a_listener_ahead
         return Allow()
 
     async with otel.runtime(work) as runtime:
-        permissions(runtime, ask=["work"])
+        stop_asking = permissions(runtime, ask=["work"])
         await runtime.agent("a", approver=approver).execute(ToolCall("", "work"))
+        stop_asking()
         runtime.on("tools/pre-execute", allow, prepend=True)
         await runtime.execute(ToolCall("", "work"))
     assert otel.paths() == ["work", "work", "work > body", "work > body", "work > question"]
