@@ -13,7 +13,7 @@ import pytest
 
 TESTS = pathlib.Path(__file__).parent
 # Nearly all of these start processes, or take seconds to import the SDK that they test.
-LEFT_OUT = {"cli", "integrations", "mcp_tests", "programs", "providers", "service", "test_docs.py"}
+LEFT_OUT = {"cli", "conformance", "integrations", "mcp_tests", "programs", "providers", "service", "test_docs.py"}
 LEFT_OUT |= {"log/test_log_commands.py", "log/test_log_page.py", "log/test_log_sharing.py"}
 # Nearly all of these are slow, or try thousands of inputs.
 LEFT_OUT |= {"test_public_api.py", "testing"}

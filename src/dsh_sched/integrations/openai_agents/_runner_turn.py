@@ -121,6 +121,13 @@ class RunnerTurn(Turn):
         if before is not None:
             Pause.write(context, None)
 
+    def add_to_pause(self, call_id: str, name: str, written: list[Any]) -> None:
+        """The calls pause in any order, and are listed in that of their start."""
+        self.pause.calls[call_id], self.pause.written[call_id], self.calls[call_id].is_paused = name, written, True
+        for id in self.calls:
+            if id in self.pause.calls:
+                self.pause.calls[id] = self.pause.calls.pop(id)
+
     def save_pause(self, context: RunContextWrapper[Any]) -> None:
         self.pause.is_recorded |= self.note is not None and bool(self.note.entry.runs)
         Pause.write(context, self.pause)

@@ -204,11 +204,9 @@ class _Adapter:
                 return False
             turn.pause.shown[call_id] = [item.id for item in answer.pending]
         is_deferred = tool.defer_loading and tool.qualified_name == tool.name
-        turn.pause.calls[call_id] = _deferred(tool.name) if is_deferred else tool.qualified_name
-        turn.pause.calls = {
-            id: turn.pause.calls[id] for id in {**turn.pause.calls, **turn.calls} if id in turn.pause.calls
-        }
-        turn.pause.written[call_id], started.is_paused = [tool.real_name, arguments], True
+        turn.add_to_pause(
+            call_id, _deferred(tool.name) if is_deferred else tool.qualified_name, [tool.real_name, arguments]
+        )
         turn.save_pause(context)
         return True
 

@@ -1,0 +1,40 @@
+"""The quick part of the conformance suite. ``python -m benchmarks.conformance`` runs the whole."""
+
+import os
+import pathlib
+import random
+import subprocess
+import sys
+
+import pytest
+
+pytest.register_assert_rewrite("conformance")
+
+from conformance import scenarios  # noqa: E402
+from conformance.ways import WAYS  # noqa: E402
+
+
+def cells():
+    """Each scenario on each way in, in one seeded form of the four: direct calls or a program, streamed or not."""
+    rng = random.Random(0)
+    for way in WAYS:
+        for scenario in scenarios.SCENARIOS:
+            if scenario.feature in (None, *way.features):
+                form = rng.choice(["direct", "program"]) if way.asks_in_programs else "direct"
+                options = {"as_program": form == "program", "streamed": rng.random() < 0.5}
+                yield pytest.param(way, scenario, options, id=f"{way.__name__}-{scenario.__name__}-{form}")
+
+
+@pytest.mark.loops("asyncio")
+@pytest.mark.parametrize(("way", "scenario", "options"), list(cells()))
+async def test_no_effect_is_repeated_and_none_is_unapproved(way, scenario, options, tmp_path):
+    await scenarios.run(scenario, way, tmp_path, **options)
+
+
+@pytest.mark.slow
+def test_no_effect_is_repeated_after_a_kill():
+    env = {**os.environ, "PYTHONPATH": str(pathlib.Path(__file__).parents[1])}
+    done = subprocess.run(
+        [sys.executable, "-m", "conformance.kills", "2", "4"], env=env, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout.count("'kills': 2")) == (0, len(WAYS)), done.stderr
