@@ -6,6 +6,7 @@ import secrets
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 
@@ -83,3 +84,9 @@ class TemporalServer:
             else:
                 return True
         return False
+
+
+if __name__ == "__main__":  # It serves until its input ends.
+    with TemporalServer() as server:
+        print(server.address, server.namespace, flush=True)
+        sys.stdin.read()

@@ -23,8 +23,6 @@ import attrs
 from conformance.ways import WAYS
 from conformance.world import Reply, World, message
 
-_POINTS_PER_CONVERSATION = 15  # About a third of them, so that a round sees several kills.
-
 
 def _script(way, chat, as_program):
     first = [f"do {chat}.a", f"pay ${chat}.b", f"do {chat}.c", f"look {chat}.d"]
@@ -99,6 +97,7 @@ def _serve(way, folder, store, chats, number, points):
 def soak(way, kills, conversations, *, seed=0, store=None):
     """Gives the counts of kills, conversations, effects, and conversations whose recovery was refused."""
     rng, totals = random.Random(f"{seed}{way.name}"), collections.Counter()
+    way.prepare()
     for number in itertools.count(seed):
         if totals["kills"] >= kills:
             return totals
@@ -106,7 +105,7 @@ def soak(way, kills, conversations, *, seed=0, store=None):
         with tempfile.TemporaryDirectory() as path:
             folder, target = pathlib.Path(path), store and store()
             while True:
-                points = rng.randint(1, conversations * _POINTS_PER_CONVERSATION) if totals["kills"] < kills else 0
+                points = rng.randint(1, conversations * way.points_per_conversation) if totals["kills"] < kills else 0
                 if not _serve(way, folder, target, chats, number, points):
                     break
                 totals["kills"] += 1

@@ -11,12 +11,14 @@ import pytest
 pytest.register_assert_rewrite("conformance")
 
 from conformance import scenarios  # noqa: E402
-from conformance.ways import WAYS  # noqa: E402
+from conformance.ways import WAYS, WHY_NO_TEMPORAL  # noqa: E402
 
 
 def cells():
     """Each scenario on each way in, in one seeded form of the four: direct calls or a program, streamed or not."""
     rng = random.Random(0)
+    if WHY_NO_TEMPORAL:
+        yield pytest.param(None, None, None, id="Temporal", marks=pytest.mark.skip(reason=WHY_NO_TEMPORAL))
     for way in WAYS:
         for scenario in scenarios.SCENARIOS:
             if scenario.feature in (None, *way.features):

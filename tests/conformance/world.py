@@ -137,6 +137,11 @@ class Way(abc.ABC):
     asks_in_programs = True  # Whether it can pause for a call that a program makes.
     asks_about_unknown = True  # If not, a call that a kill cut short fails.
     saves_replies = True  # If not, a request that is sent again asks the model again, so the kills' first turn waits.
+    points_per_conversation = 15  # A worker lives for about a third of them at most, so a round sees several kills.
+
+    @classmethod  # noqa: B027
+    def prepare(cls):
+        """Start what outlives the workers, before they are forked."""
 
     def __init__(self, world, *, streamed=False, feature=None):
         self.world, self.streamed, self.feature = world, streamed, feature
