@@ -99,7 +99,9 @@ def test_standard_output_is_the_json_alone_whatever_a_tool_prints(dsh, write):
     """
     batch = write("b.json", [{"name": "noisy"}, {"name": "broken"}])
     done = dsh("run", batch, "--json", "--tools", write("lib/t.py", tools))
-    assert [result.get("value") or result["error"] for result in results(done)] == [42, {"message": "no\x1b[2J"}]
+    answered, failed = results(done)
+    assert (answered["value"], "reference" in failed["error"]["message"]) == (42, True)
+    assert "ValueError: no" in done.stderr
     for words in ("at import", "at exit", "by print", "by the first stream", "by descriptor", "by a child"):
         assert words in done.stderr
     assert "\x1b" not in done.stderr + done.stdout
@@ -262,3 +264,4 @@ def test_a_failure_that_a_flag_or_an_import_would_mend_says_so_once(dsh, write):
     calls = [{"name": name} for name in ("write_file", "write_file", "shell", "nap")]
     errors = dsh("run", write("calls.json", calls), "--tools", write("naps.py", tools)).stderr
     assert [errors.count(advice) for advice in ("flag --write", "flag --shell", "put `import asyncio`")] == [1, 1, 1]
+    assert "RuntimeError: no running event loop" in errors

@@ -137,12 +137,19 @@ async def test_the_policies_of_the_config_apply(write):
     assert len(os.listdir("spilt")) == 1
 
 
-async def test_a_misspelt_tool_in_a_rule_is_pointed_out_but_an_absent_one_is_not(write, capsys):
-    async with session("--config", write("dsh.toml", "permissions.deny = ['shel', 'edit_file']"), "--shell"):
-        pass
-    assert (
-        capsys.readouterr().err == "dsh-sched: dsh.toml: deny names 'shel', which is no tool; did you mean 'shell'?\n"
-    )
+@pytest.mark.parametrize("kind", ["deny", "ask", "allow"])
+async def test_a_misspelt_tool_in_a_rule_is_an_error(write, kind):
+    config = write("dsh.toml", f"[permissions]\n{kind} = ['shel']")
+    with pytest.raises(InputError, match=rf"line 2.*{kind} names 'shel', which is no tool; the nearest is 'shell'"):
+        async with session("--config", config, "--shell"):
+            pass
+
+
+async def test_a_rule_may_name_a_tool_whose_flag_is_off_or_whose_server_is_down(write, caplog):
+    config = "permissions.deny = ['edit_file', 'down__send', 'other_*']\n[mcp.down]\ncommand = './absent'"
+    async with session("--config", write("dsh.toml", config)) as scope:
+        assert not (await scope.execute(ToolCall("", "glob", {"pattern": "*"}))).is_error
+    assert "edit_file" not in caplog.text
 
 
 @pytest.mark.parametrize("key", ["mcpServers", "servers"])

@@ -8,7 +8,8 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+import traceback
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -35,6 +36,8 @@ STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT",
 AGENT = "cli"  # Durable runs are kept under this name.
 SWITCHES = ("write", "shell", "files")  # The flags without a value that change what a call can do.
 _FLAG_OF_TOOL = {"write_file": "--write", "edit_file": "--write", "shell": "--shell"}
+# Whether these are there depends on the flags and the command, so a config that serves several may name them.
+_OPTIONAL_TOOLS = (*_FLAG_OF_TOOL, "read_file", "glob", "grep", "read_spill", "run_code", "search_tool_docs")
 
 
 def add_session_flags(parser: argparse.ArgumentParser, default_root: str | None = ".") -> None:
@@ -111,7 +114,8 @@ async def open_session(
 
         # One scope down, so that a user's tool can take the place of a workspace tool.
         scope = runtime.agent(AGENT, approver=approver)
-        for name, arguments in _policies(config, spills).items():
+        absent = {name for name in _FLAG_OF_TOOL if scope.get(name) is None} - {tool.name for _, tool in tools}
+        for name, arguments in _policies(config, spills, absent).items():
             with blaming(config.source, name):
                 stack.callback(POLICIES[name](scope, **arguments))
         for path, tool in tools:
@@ -123,13 +127,22 @@ async def open_session(
             await stack.enter_async_context(mount(scope, servers))
         except (ModuleNotFoundError, ValueError) as error:
             raise InputError(str(error)) from None
-        _warn_of_typos(config, scope)
-        scope.on("tools/result", _advise_once())
+        _check_rules(config, scope, servers)
+        _advise_once(scope)
         yield scope
 
 
-def _policies(config: Config, spills: bool) -> Mapping[str, Mapping[str, Any]]:
-    return {**config.policies, "spill": config.policies.get("spill", {})} if spills else config.policies
+def _policies(config: Config, spills: bool, absent: set[str]) -> Mapping[str, Mapping[str, Any]]:
+    """The arguments of each policy. Rules for tools whose flag is off are left out, or the library would warn."""
+    policies = dict(config.policies)
+    if "permissions" in policies:
+        policies["permissions"] = {
+            key: value if key == "default" else [name for name in value if name not in absent]
+            for key, value in policies["permissions"].items()
+        }
+    if spills:
+        policies.setdefault("spill", {})
+    return policies
 
 
 def _reserve_own_files(runtime: Scope, args: argparse.Namespace, config: Config, loaded_before: set[str]) -> None:
@@ -169,29 +182,37 @@ def _all_servers(config: Config, paths: list[str], root: str) -> Mapping[str, Se
     return servers
 
 
-def _warn_of_typos(config: Config, scope: Scope) -> None:
-    """A misspelt name in a rule leaves its tool unguarded. A rule for a tool that is only absent is normal."""
-    for kind in ("deny", "ask"):
+def _check_rules(config: Config, scope: Scope, servers: Mapping[str, ServerConfig]) -> None:
+    """A misspelt name in a rule would leave its tool unguarded.
+
+    A tool may rightly be absent if its flag is off, or if its server has no tools, as when that is down.
+    """
+    names = [schema.name for schema in scope.schemas()]
+    down = tuple(f"{server}__" for server in servers if not any(name.startswith(f"{server}__") for name in names))
+    for kind in ("deny", "ask", "allow"):
         for name in config.policies.get("permissions", {}).get(kind, ()):
-            if scope.get(name) is None and not set(name) & set("*?["):
-                names = [schema.name for schema in scope.schemas()]
-                for close in difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.85):
-                    complain(f"{config.source.name}: {kind} names {name!r}, which is no tool; did you mean {close!r}?")
+            if not (name in names or name in _OPTIONAL_TOOLS or name.startswith(down) or set(name) & set("*?[")):
+                nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)
+                advice = f"; the nearest is {nearest[0]!r}" if nearest else ""
+                with blaming(config.source, "permissions"):
+                    raise ValueError(f"{kind} names {name!r}, which is no tool{advice}")
 
 
-def _advise_once() -> Callable[[ToolExecution, ToolExecutionResult], None]:
-    """A listener for the failures that the command's user can mend, and the model cannot."""
+def _advise_once(scope: Scope) -> None:
+    """Tell of the failures that the command's user can mend, and the model cannot."""
     complain_once = functools.cache(complain)
 
-    def advise(execution: ToolExecution, result: ToolExecutionResult) -> None:
-        if result.error is None:
-            return
+    def on_result(execution: ToolExecution, result: ToolExecutionResult) -> None:
         if execution.name in _FLAG_OF_TOOL and execution.scope.get(execution.name) is None:
             complain_once(f"{execution.name} needs the flag {_FLAG_OF_TOOL[execution.name]}")
-        elif result.error.message == "no running event loop":
+
+    def on_error(execution: ToolExecution, error: BaseException) -> None:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if type(error) is RuntimeError and frames and "get_running_loop" in frames[-1].f_code.co_names:
             complain_once(f"tool {execution.name!r} needs asyncio; put `import asyncio` at the top of its --tools file")
 
-    return advise
+    scope.on("tools/result", on_result)
+    scope.on("tools/error", on_error)
 
 
 class _Complaints(logging.Handler):
@@ -203,8 +224,9 @@ class _Complaints(logging.Handler):
         if self._verbose:
             complain(self.format(record))
         else:
-            cause = record.exc_info and record.exc_info[0]
-            complain(record.getMessage() + (f" {cause.__name__}; --verbose shows where" if cause else ""))
+            cause = record.exc_info and record.exc_info[1]
+            said = "".join(traceback.format_exception_only(cause)).strip() if cause else ""
+            complain(record.getMessage() + (f" {said:.500}; --verbose shows where" if cause else ""))
 
 
 @contextlib.contextmanager
