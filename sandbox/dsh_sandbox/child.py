@@ -77,11 +77,12 @@ def _live(descriptor: int, outbox: socket.socket, inheritance: Inheritance, unus
         unused = Unused(inheritance, unused.descriptor)
     entropy.seed_generators(entropy.new_seed())
     link = unused.link
-    child = _Child(link, unused.run, settings)
+    child = _Child(link, unused.run, settings, inheritance.kernel)
     reserve = limits.limit_memory(inheritance.address_space, settings["memory_mb"])
     # Timers are set for good before confinement, so a spare has settled on a single budget.
+    may_be_copied = False
     if not spare and "is_metered" in link.peek_step():
-        link.take_step()
+        may_be_copied = link.take_step()["is_of_session"]
         child.meter.start()
     else:
         limits.limit_cpu(settings["cpu_ms"], child.on_cpu_spent)
@@ -92,7 +93,7 @@ def _live(descriptor: int, outbox: socket.socket, inheritance: Inheritance, unus
         limits.limit_descriptors()
     try:
         with outbox:
-            layers = kernel.confine(outbox, wants_gate=kernel.is_native) if settings["confinement"] == "kernel" else []
+            layers = kernel.confine(outbox, may_be_copied=may_be_copied) if settings["confinement"] == "kernel" else []
     except Unavailable as error:
         child.end(encoded(("unavailable", str(error))))
     link.send("ready", layers, os.getpid(), clocks.REAL["process_time_ns"]())
@@ -109,8 +110,11 @@ class _Meter:
         self._began: float | None = None
 
     def start(self) -> None:
-        interval = min(self._budget_ms / 4, METER_INTERVAL_MS) / 1000
         signal.signal(signal.SIGPROF, self._check)
+        self.set_ticking(True)
+
+    def set_ticking(self, is_ticking: bool) -> None:
+        interval = min(self._budget_ms / 4, METER_INTERVAL_MS) / 1000 * is_ticking
         signal.setitimer(signal.ITIMER_PROF, interval, interval)
 
     def renew(self, budget_ms: float = 0) -> None:
@@ -129,7 +133,8 @@ class _Meter:
 
 
 class _Child:
-    def __init__(self, link: Link, run: Run, settings: Settings) -> None:
+    def __init__(self, link: Link, run: Run, settings: Settings, kernel: Kernel) -> None:
+        self._kernel = kernel
         self._link = link
         self._run = run
         self._seed = settings["seed"]
@@ -167,6 +172,13 @@ class _Child:
             self._run.set_values(step["values"])
         elif "seed" in step:
             self._tape().seed(step["seed"])
+            if "is_for_numpy_too" in step:
+                entropy.seed_numpy_generators(step["seed"])
+        elif "copy" in step:
+            self.meter.set_ticking(False)  # A signal would restart the clone, and the gate lets only one through.
+            if self._kernel.copy_process():
+                self._tape().forget_process()
+            self.meter.set_ticking(True)
         elif "get" in step:
             self.meter.renew()
             payload = self._run.get_value(step["get"], may_run_code=step["may_run_code"])

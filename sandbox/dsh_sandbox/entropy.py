@@ -5,6 +5,7 @@ pinned, that is a SHAKE stream. A generator that the template made would give ev
 each child seeds those again.
 """
 
+import functools
 import hashlib
 import itertools
 import os
@@ -15,11 +16,16 @@ from collections.abc import Callable
 from typing import Any
 
 from . import redirect
+from .imports import after_import
 
 _urandom = redirect.Redirectable(os.urandom)
 _real_seed = random.Random.seed
 _serials = itertools.count()
 _unseeded: weakref.WeakValueDictionary[int, random.Random] = weakref.WeakValueDictionary()
+# The bit generators of `numpy.random.default_rng()`, which have no weak references.
+_unseeded_in_numpy: dict[int, Any] = {}
+_numpy_serials = itertools.count()
+_PRUNE_EVERY = 1_000
 _stream_seed: str | None = None
 _to_forget: dict[str, Callable[[], object]] = {}
 
@@ -30,6 +36,7 @@ def install() -> None:
     random.Random.seed = _seed  # type: ignore[method-assign]
     random.seed = vars(random)["_inst"].seed
     random.seed()
+    after_import("numpy.random", _watch_numpy)
 
 
 def new_seed() -> str:
@@ -68,6 +75,32 @@ def seed_generators(seed: str) -> None:
     if numpy is not None and numpy.get_bit_generator().seed_seq is not None:
         digest = hashlib.sha256(f"{seed} numpy".encode()).digest()
         numpy.set_bit_generator(numpy.MT19937(int.from_bytes(digest)))
+
+
+def seed_numpy_generators(seed: str) -> None:
+    """For a fork, which must not draw what its original does from a generator that nobody gave a seed."""
+    for serial, generator in _unseeded_in_numpy.items():
+        digest = hashlib.sha256(f"{seed} numpy {serial}".encode()).digest()
+        generator.state = type(generator)(int.from_bytes(digest)).state
+
+
+def _watch_numpy(numpy: Any) -> None:
+    make = numpy.default_rng
+
+    @functools.wraps(make)
+    def default_rng(seed: Any = None) -> Any:
+        generator = make(seed)
+        if seed is None:
+            serial = next(_numpy_serials)
+            if serial % _PRUNE_EVERY == 0:
+                for other in list(_unseeded_in_numpy):
+                    if sys.getrefcount(_unseeded_in_numpy[other]) == 2:  # The table's, and the argument.
+                        del _unseeded_in_numpy[other]
+            _unseeded_in_numpy[serial] = generator.bit_generator
+        return generator
+
+    default_rng.__module__ = numpy.__name__  # Where pickle looks for it.
+    numpy.default_rng = default_rng
 
 
 def _seed(self: random.Random, a: Any = None, version: int = 2) -> None:

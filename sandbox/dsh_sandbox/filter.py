@@ -4,7 +4,7 @@ The kernel carries out no call that names a path, opens a socket, starts a progr
 A call that no rule names gets ``EPERM``, so that a stray one is an exception and not a dead child.
 
 Every child has `short_list`. If a preloaded package has compiled code, it has `long_list` instead. A child that may
-start threads first installs `gate_filter`, which makes each ``clone`` wait for the verdict of the gate. The kernel
+start threads or be copied first installs `gate_filter`, which makes each ``clone`` wait for the gate. The kernel
 runs all of a process's filters and takes the strictest answer, so the second can allow ``clone`` outright.
 
 A rule may look at a call's arguments only where they are plain numbers in registers, which no other thread can change.
@@ -67,6 +67,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "newfstatat": (262, 79),
     "open": (2, None),
     "openat": (257, 56),
+    "prctl": (157, 167),
     "pread64": (17, 67),
     "pselect6": (270, 72),
     "pwrite64": (18, 68),
@@ -88,6 +89,7 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "sched_yield": (24, 124),
     "seccomp": (317, 277),
     "select": (23, None),
+    "setitimer": (38, 103),
     "stat": (4, None),
     "statx": (332, 291),
     "sysinfo": (99, 179),
@@ -111,6 +113,7 @@ _KILL: Rule = ((_RETURN, 0, 0, 0x80000000),)
 
 _FILE_LAYER_BITS = 0xFF000000  # The file layer numbers its descriptors from 2**24, far above the kernel's.
 _MAP_SHARED, _MAP_ANONYMOUS = 1, 0x20
+_PR_SET_PDEATHSIG, _ITIMER_PROF = 1, 2
 _FUTEX_COMMAND_MASK = 0x7F
 _FUTEX_WAITS, _FUTEX_WAKES = (0, 9), (1, 3, 4, 10)  # Plain and by bit set. Requeueing is a way to wake.
 _F_GETFD, _F_SETFD, _F_GETFL, _F_DUPFD_CLOEXEC = 1, 2, 3, 1030
@@ -179,6 +182,16 @@ def long_list() -> dict[str, Rule]:
     }
 
 
+def copy_list() -> dict[str, Rule]:
+    """What a session's child needs besides, under the gate, as a copy of it inherits neither of these settings."""
+    return {
+        # The parent-death signal. The gate is asked too, and lets only a new copy set it.
+        "prctl": _if_one_of(0, [_PR_SET_PDEATHSIG], _ALLOW, _fail(errno.EPERM)),
+        # The timer by which Python says where its CPU budget ran out. The host enforces that budget.
+        "setitimer": _if_one_of(0, [_ITIMER_PROF], _ALLOW, _fail(errno.EPERM)),
+    }
+
+
 def main_filter(machine: str, rules: Mapping[str, Rule], *, is_gated: bool) -> bytes:
     """``is_gated`` says that `gate_filter` is in place already."""
     return _assemble(machine, {**rules, "clone": _ALLOW} if is_gated else rules, _fail(errno.EPERM))
@@ -186,7 +199,7 @@ def main_filter(machine: str, rules: Mapping[str, Rule], *, is_gated: bool) -> b
 
 def gate_filter(machine: str) -> bytes:
     """It allows every other call, so that the child can still hand the listener over."""
-    return _assemble(machine, {"clone": _ASK_THE_GATE}, _ALLOW)
+    return _assemble(machine, _each("clone prctl", _ASK_THE_GATE), _ALLOW)
 
 
 def _futex(wait: Rule) -> Rule:

@@ -4,8 +4,9 @@ A gated child has a filter that stops ``clone`` in the kernel until the holder o
 the listener can let anything through, so the child hands it to the template, and closes its own copy, before it is
 sent any program. If the listener is ever closed, the call fails.
 
-The gate lets a thread start while its process has fewer than the limit, and refuses every other clone. It judges by
-the call's flags, which are in a register, so the call that goes on is the one that was judged.
+The gate lets a thread start while its process has fewer than the limit, and a session's process be copied as
+`copies` describes. It refuses every other clone. It judges by the call's flags, which are in a register, so the call
+that goes on is the one that was judged.
 """
 
 import contextlib
@@ -17,11 +18,15 @@ import socket
 import struct
 from typing import NamedTuple
 
-# struct seccomp_notif and struct seccomp_notif_resp, and the requests that carry them, from linux/seccomp.h.
-_NOTIFICATION = struct.Struct("=QII16x6Q")
+from .copies import COPY_FLAGS, REPORT, Copies
+from .filter import AUDIT_ARCH, numbers_on
+
+# The structs seccomp_notif, seccomp_notif_resp and seccomp_notif_addfd, and their requests, from linux/seccomp.h.
+_NOTIFICATION = struct.Struct("=QIIi12x6Q")
 _RESPONSE = struct.Struct("=QqiI")
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101
-_CONTINUE = 1
+_NEW_DESCRIPTOR = struct.Struct("=QIIII")
+_RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
+_CONTINUE = _AT_THAT_NUMBER = 1
 
 # A thread shares its memory, folder, descriptors, signal handlers and process: CLONE_VM, _FS, _FILES, _SIGHAND and
 # _THREAD. It may also have CLONE_SYSVSEM, _SETTLS, _PARENT_SETTID, _CHILD_CLEARTID, _DETACHED and _CHILD_SETTID.
@@ -40,7 +45,10 @@ class Attempt(NamedTuple):
 class Gate:
     """The template's side. One serves all of its children, and does its work while the template waits in `wait`."""
 
-    def __init__(self, control: socket.socket, max_threads: int) -> None:
+    def __init__(self, control: socket.socket, max_threads: int, copies: Copies) -> None:
+        machine = os.uname().machine
+        self._clone = numbers_on(machine)["clone"] if machine in AUDIT_ARCH else None
+        self._copies = copies
         self._control = control.fileno()
         self._max_threads = max_threads
         self._inbox, self._outbox = socket.socketpair(type=socket.SOCK_DGRAM)
@@ -70,34 +78,52 @@ class Gate:
         """For a new child, which must keep nothing of the gate. It gets the socket for `hand_over`, to close."""
         for listener in self._starters:
             os.close(listener)
+        self._copies.leave()
         self._inbox.close()
         return self._outbox
 
     def _answer(self, listener: int) -> None:
         with contextlib.suppress(OSError):  # The caller has died, or a signal has interrupted it and it will try again.
-            number, thread, _, flags, *_ = _NOTIFICATION.unpack(
+            number, thread, _, call, *arguments = _NOTIFICATION.unpack(
                 fcntl.ioctl(listener, _RECEIVE, bytes(_NOTIFICATION.size))
             )
-            error = self._objection(listener, Attempt(number, thread, flags))
-            fcntl.ioctl(listener, _SEND, _RESPONSE.pack(number, 0, -error, 0 if error else _CONTINUE))
+
+            def respond(error: int = 0) -> None:
+                fcntl.ioctl(listener, _SEND, _RESPONSE.pack(number, 0, -error, 0 if error else _CONTINUE))
+
+            def give(descriptor: int, place: int) -> None:
+                request = _NEW_DESCRIPTOR.pack(number, _AT_THAT_NUMBER, descriptor, place, 0)
+                fcntl.ioctl(listener, _ADD_DESCRIPTOR, request)
+
+            if call == self._clone:
+                respond(self._objection(listener, Attempt(number, thread, arguments[0])))
+            elif not (tuple(arguments[:2]) == REPORT and self._copies.take_report(listener, thread, give, respond)):
+                respond(errno.EPERM)
 
     def _objection(self, listener: int, attempt: Attempt) -> int:
         """The error with which the clone fails, or 0 if it may go on."""
+        tasks = f"/proc/{attempt.thread}/task"
+        if attempt.flags == COPY_FLAGS:  # With one thread, which waits here, no other can be starting.
+            return 0 if _count_of(tasks) == 1 and self._copies.may_clone(listener, attempt.thread) else errno.EPERM
         if attempt.flags & ~_OPTIONAL_THREAD_FLAGS != _THREAD_FLAGS:
             return errno.EPERM
         # The kernel's count lacks the clones that are under way, so each other starter counts for one more. They are
         # looked up first: one that has ended by then has its thread in the count.
-        tasks = f"/proc/{attempt.thread}/task"
         starters = self._starters[listener]
         starters -= {thread for thread in starters if not os.path.exists(f"/proc/{thread}")}
         under_way = sum(os.path.exists(f"{tasks}/{thread}") for thread in starters - {attempt.thread})
-        try:
-            threads = os.stat(tasks).st_nlink - 2  # A listing could miss threads while others end.
-        except OSError:
-            return errno.EAGAIN
+        threads = _count_of(tasks)
         if threads < 1 or threads + under_way >= self._max_threads:
             return errno.EAGAIN
         starters.add(attempt.thread)
+        return 0
+
+
+def _count_of(tasks: str) -> int:
+    """The number of threads in this folder of ``/proc``, or 0 if that is unknown."""
+    try:
+        return os.stat(tasks).st_nlink - 2  # A listing could miss threads while others end.
+    except OSError:
         return 0
 
 

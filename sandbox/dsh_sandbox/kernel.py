@@ -10,7 +10,8 @@ import struct
 import sys
 from typing import Any
 
-from .filter import AUDIT_ARCH, gate_filter, long_list, main_filter, numbers_on, short_list
+from .copies import COPY_FLAGS, REPORT
+from .filter import AUDIT_ARCH, copy_list, gate_filter, long_list, main_filter, numbers_on, short_list
 from .gate import hand_over
 
 _PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS = 1, 38
@@ -39,6 +40,8 @@ class Kernel:
         if self._is_supported:
             rules = long_list() if is_native else short_list()
             self._filters = {gated: main_filter(self._machine, rules, is_gated=gated) for gated in (False, True)}
+            self._filter_for_copies = main_filter(self._machine, rules | copy_list(), is_gated=True)
+            self._clone = numbers_on(self._machine)["clone"]
             self._gate_filter = gate_filter(self._machine)
             self._seccomp = numbers_on(self._machine)["seccomp"]
             self._may_have_gate = tuple(map(int, re.findall(r"\d+", system.release)[:2])) >= _GATE_SINCE
@@ -51,7 +54,7 @@ class Kernel:
         if os.getppid() != parent:
             os._exit(1)
 
-    def confine(self, outbox: socket.socket, *, wants_gate: bool) -> list[str]:
+    def confine(self, outbox: socket.socket, *, may_be_copied: bool) -> list[str]:
         """Confine this process for good. Returns the layers that took hold, or raises `Unavailable`.
 
         ``outbox`` leads to the template's gate. A child that gets no gate can make no clone at all.
@@ -60,14 +63,33 @@ class Kernel:
             raise Unavailable(f"it needs 64-bit Linux on x86_64 or aarch64, and this is {sys.platform} {self._machine}")
         try:
             self._call("prctl", _PR_SET_NO_NEW_PRIVS, 1)
-            is_gated = wants_gate and self._pass_under_gate(outbox)
+            is_gated = (self.is_native or may_be_copied) and self._pass_under_gate(outbox)
             landlock = self.landlock()
             # A preloaded module may have started a thread since the fork. The answer names one that was left out.
-            if self._install(self._filters[is_gated], _FOR_ALL_THREADS):
+            instructions = self._filter_for_copies if is_gated and may_be_copied else self._filters[is_gated]
+            if self._install(instructions, _FOR_ALL_THREADS):
                 raise Unavailable("a thread of the process could not be confined")
         except OSError as error:
             raise Unavailable(f"the kernel refused the seccomp filter ({error.strerror})") from None
         return ["seccomp", *["landlock"] * landlock, *["gate"] * is_gated]
+
+    def copy_process(self) -> bool:
+        """Do the child's part of `copies`. Returns whether this is the copy.
+
+        It is the bare system call, as the handlers that `os.fork` runs would make the copy differ from a replay.
+        """
+        try:
+            if self._call("syscall", self._clone, COPY_FLAGS):
+                return False
+            is_copy = True
+        except OSError:
+            is_copy = False
+        with contextlib.suppress(OSError):  # The template kills a copy that it refuses.
+            self._call("prctl", *REPORT)
+            return is_copy
+        if is_copy:
+            os._exit(1)
+        return False
 
     def landlock(self) -> bool:
         """Deny all that this kernel's Landlock can deny, with a ruleset that has no rules."""
@@ -101,7 +123,7 @@ class Kernel:
 
     def _call(self, function: str, *args: int | bytes) -> int:
         # Both functions are variadic, and prctl insists that unused arguments are zero.
-        words = [arg if isinstance(arg, bytes) else ctypes.c_ulong(arg) for arg in (*args, 0, 0, 0)[:5]]
+        words = [arg if isinstance(arg, bytes) else ctypes.c_ulong(arg) for arg in (*args, 0, 0, 0, 0)[:6]]
         result: int = self._functions[function](*words)
         if result < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -16,16 +16,31 @@ import traceback
 import warnings
 
 from . import child, clocks, entropy, files, limits, loop, packages, sqlite, stalls, threads, versions
+from .copies import Copies, reap
 from .gate import Gate
 from .kernel import Kernel
 from .library import MODULES, Library
-from .wire import EXIT_STUCK, FORK_SPARE, HELLO, INDEX, MAX_THREADS, REAP, REPLY, REQUEST, VERSIONS, Settings
+from .wire import (
+    COPIED,
+    COPY,
+    EXIT_STUCK,
+    FORK_SPARE,
+    HELLO,
+    INDEX,
+    MAX_THREADS,
+    REAP,
+    REPLY,
+    REQUEST,
+    VERSIONS,
+    Settings,
+)
 
 
 def main(descriptor: int, settings: Settings) -> None:
     control = socket.socket(fileno=descriptor)
     os.dup2(1, 2)  # Until now it led to the host, for the cause of a failed start. Standard output is the null device.
     children: dict[int, int] = {}
+    has_started = False
     try:
         try:
             inheritance, unused = _prepare(control, settings)
@@ -34,10 +49,13 @@ def main(descriptor: int, settings: Settings) -> None:
             control.sendall(REPLY.pack(HELLO, 0, len(why)) + why)
             return
         control.sendall(REPLY.pack(HELLO, 0, 0))
+        has_started = True
         _serve(control, inheritance, unused, children)
     finally:
         for pid in children.values():
-            _reap(pid)
+            reap(pid)
+        if has_started:  # A copy that is under way has no number yet, but cannot leave this process group.
+            os.killpg(0, signal.SIGKILL)
         os._exit(0)
 
 
@@ -93,7 +111,8 @@ def _load(control: socket.socket, settings: Settings) -> tuple[Library, bool]:
 def _serve(
     control: socket.socket, inheritance: child.Inheritance, unused: child.Unused, children: dict[int, int]
 ) -> None:
-    gate = Gate(control, MAX_THREADS if inheritance.kernel.is_native else 1)
+    copies = Copies(children, unused.descriptor, lambda number, pid: control.sendall(REPLY.pack(COPIED, number, pid)))
+    gate = Gate(control, MAX_THREADS if inheritance.kernel.is_native else 1, copies)
     watch = stalls.Stalls() if inheritance.kernel.is_native else None
     stuck: set[int] = set()
     while True:
@@ -106,14 +125,21 @@ def _serve(
         request, descriptors, _, _ = socket.recv_fds(control, REQUEST.size, 1)
         if not request:
             return
-        operation, number = REQUEST.unpack(request)
+        operation, number, original = REQUEST.unpack(request)
         answer = 0
         if operation == REAP and number in children:
             pid = children.pop(number)
-            answer = _reap(pid)
+            answer = reap(pid)
+            copies.fail(pid)
             if pid in stuck:
                 stuck.remove(pid)
                 answer = EXIT_STUCK
+        elif operation == COPY and descriptors:
+            answer = original in children
+            if answer:
+                copies.order(children[original], number, descriptors[0])
+            else:
+                os.close(descriptors[0])
         elif descriptors:
             with contextlib.suppress(OSError):  # Out of processes: the host finds the child's socket closed.
                 answer = children[number] = os.fork()
@@ -125,8 +151,3 @@ def _serve(
                         os._exit(1)
             os.close(descriptors[0])
         control.sendall(REPLY.pack(operation, number, answer))
-
-
-def _reap(pid: int) -> int:
-    os.kill(pid, signal.SIGKILL)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

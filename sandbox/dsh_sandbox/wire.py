@@ -24,11 +24,14 @@ from .lossless import thaw
 
 LENGTH = struct.Struct("!I")
 
-# Host to template: an operation and a child's number. Back: the same two, and a pid or an exit code.
-REQUEST = struct.Struct("!cI")
+# Host to template: an operation, a child's number, and for a copy that of its original.
+# Back: the first two, and a pid or an exit code.
+REQUEST = struct.Struct("!cII")
 REPLY = struct.Struct("!cIi")
 FORK = b"F"
 FORK_SPARE = b"S"
+COPY = b"C"  # The answer is 1 if the original may now clone itself, and `COPIED` will then follow.
+COPIED = b"D"
 REAP = b"R"
 HELLO = b"H"  # Followed by as many bytes of error text as its last field says.
 INDEX = b"I"  # Comes before a good HELLO, and is followed likewise by the index of installed files.
@@ -76,7 +79,9 @@ class Past(TypedDict):
 class Step(TypedDict, total=False):
     """A program to run, or between a session's programs a change to make."""
 
-    is_metered: bool  # Alone, as the first step of a child that is no spare: each program has a CPU budget.
+    is_metered: bool  # The first step of a child that is no spare: each program has a CPU budget.
+    is_of_session: bool  # With that: the child may be copied.
+    copy: bool
     source: str
     recorded: bool
     past: Past
@@ -84,6 +89,7 @@ class Step(TypedDict, total=False):
     place: int  # The program's number in its session. Without one, the child runs no other.
     values: dict[str, Any]
     seed: str
+    is_for_numpy_too: bool  # With a seed. Version 0.1.0 did not seed numpy's own generators again.
     get: str  # A variable's name.
     may_run_code: bool  # Whether the program's own code may run, to convert that variable.
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from dsh_sandbox.files.handles import FIRST_DESCRIPTOR
-from dsh_sandbox.filter import gate_filter, long_list, main_filter, numbers_on, short_list
+from dsh_sandbox.filter import copy_list, gate_filter, long_list, main_filter, numbers_on, short_list
 
 ALLOW, ASK, TRAP, KILL, ERRNO = 0x7FFF0000, 0x7FC00000, 0x00030000, 0x80000000, 0x00050000
 EPERM = ERRNO | errno.EPERM
@@ -87,7 +87,16 @@ def test_the_kernel_carries_out_only_the_listed_calls(machine, rules, names, is_
 @machines
 def test_the_gate_is_asked_about_every_clone(machine):
     verdicts = {number: verdict(gate_filter(machine), machine, number) for number in range(1024)}
-    assert verdicts == dict.fromkeys(range(1024), ALLOW) | {numbers_on(machine)["clone"]: ASK}
+    assert verdicts == dict.fromkeys(range(1024), ALLOW) | {
+        numbers_on(machine)[name]: ASK for name in ("clone", "prctl")
+    }
+
+
+@machines
+def test_a_session_may_only_set_what_a_copy_does_not_inherit(machine):
+    assert copy_list().keys() == {"prctl", "setitimer"}
+    for name, allowed in (("prctl", 1), ("setitimer", 2)):  # PR_SET_PDEATHSIG and ITIMER_PROF.
+        assert [n for n in range(100) if judge(machine, copy_list, name)(n) != EPERM] == [allowed]
 
 
 @machines

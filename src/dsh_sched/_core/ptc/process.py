@@ -7,7 +7,7 @@ and the host watches its CPU clock instead. The watch goes on while the child is
 import contextvars
 import os
 
-from dsh_sandbox.wire import MAX_THREADS, METER_INTERVAL_MS, host_frame
+from dsh_sandbox.wire import MAX_THREADS, METER_INTERVAL_MS, Step, host_frame
 
 from ..backends.interface import Undo
 from . import usage
@@ -15,10 +15,12 @@ from .connection import Connection
 from .frames import Ready
 from .polling import Poller
 from .pool import Sandbox
-from .template import Child
+from .slots import Slots
+from .template import PATIENCE_SECONDS, Child
 
 _SLACK_MS = 2 * METER_INTERVAL_MS + 100  # So that Python code is stopped by the child, which can say where it was.
 _MOST_AT_ONCE = min(MAX_THREADS, os.cpu_count() or MAX_THREADS)
+_COPY_BUDGET_MS = 2_000
 _MEMORY_STALE_NS = 1_000_000  # The peak is slow to read, and cannot have moved far in less CPU time than this.
 
 
@@ -38,18 +40,72 @@ class Process:
         self._cpu_at_peak_ns = 0
         self._budget_ms = 0.0
         self._stop_watching: Undo | None = None
-        if is_metered:
-            self.connection.unsent += host_frame({"is_metered": True})
+        self._turns_to_copy: Slots | None = None  # Shared with all its copies, as the template requires.
 
     @classmethod
-    async def start(cls, sandbox: Sandbox, *, is_metered: bool) -> "Process":
+    async def start(cls, sandbox: Sandbox, *, is_metered: bool, is_of_session: bool = False) -> "Process":
         """The caller must `retire` or `reap` it."""
-        return cls(sandbox, await sandbox.take(may_be_spare=not is_metered), is_metered=is_metered)
+        process = cls(sandbox, await sandbox.take(may_be_spare=not is_metered), is_metered=is_metered)
+        if is_metered:
+            process.connection.unsent += host_frame(Step(is_metered=True, is_of_session=is_of_session))
+        return process
+
+    async def copy(self) -> "Process | None":
+        """For a session's process, between programs. ``None`` if it cannot be copied, and it may then be `is_dead`.
+
+        A cancellation waits for this, which `PATIENCE_SECONDS` bounds once it is this process's turn.
+        """
+        if self._turns_to_copy is None:
+            return None
+        turn = await self._turns_to_copy.take()
+        try:
+            child = None if self.is_dead else await self._have_copied()
+        finally:
+            turn.give_up()
+        if child is None:
+            return None
+        copy = Process(self._sandbox, child, is_metered=True)
+        copy.is_ready, copy._pid, copy._turns_to_copy = True, child.pid, self._turns_to_copy
+        copy.begin_program(_COPY_BUDGET_MS)
+        copy._watch()
+        return copy
+
+    @property
+    def is_dead(self) -> bool:
+        return self.child.is_stopped or self.child.gone.is_set()
+
+    async def _have_copied(self) -> Child | None:
+        backend = self._sandbox.backend
+        try:
+            child = self.child.template.order_copy(self.child)
+        except OSError:  # Out of descriptors.
+            return None
+        self.begin_program(_COPY_BUDGET_MS)
+        try:
+            with backend.cancel_scope(deadline=backend.now() + PATIENCE_SECONDS, shield=True):
+                await child.may_be_made.wait()
+                self.connection.unsent += host_frame(Step(copy=True))
+                await self.connection.write_all()
+                if not self.connection.left_unread:
+                    await child.is_settled.wait()
+        except BaseException:
+            self.child.kill()
+            child.kill()
+            raise
+        self._cpu_at_end_ns = usage.cpu_ns(self._pid) or self._cpu_at_end_ns
+        if child.pid:
+            return child
+        if not child.is_settled.is_set():  # The template then ends the order, and any copy that has not reported.
+            self.child.kill()
+        child.kill()
+        return None
 
     def greeted(self, frame: Ready) -> None:
         self.is_ready = True
         self._pid, self._cpu_at_start_ns = frame.pid, frame.cpu_ns
         self._sandbox.layers = frame.layers
+        if "gate" in frame.layers:
+            self._turns_to_copy = Slots(self._sandbox.backend, 1)
         if self._is_metered:
             self._watch()
 

@@ -1,8 +1,8 @@
 """Sessions: an agent's programs share their variables.
 
-A session is a record and, while it is in use or recently was, a live child. The record is the truth. The child has
+A session is a record and, while it is in use or recently was, live processes. The record is the truth. A process has
 applied some prefix of its steps, and before a program runs it is brought up to date: by replay, with no tool run.
-So a child can be dropped at any idle moment, and a fork is a copy of a list.
+`session_processes` keeps that replay short.
 
 A program is added to the record only once it has ended with its process sound. Otherwise the child is dropped, and
 the next one is rebuilt without that program, which is how the variables come to be as they were before it.
@@ -19,7 +19,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 from dsh_sandbox.lossless import LARGE, is_large
-from dsh_sandbox.wire import decoded, encoded
+from dsh_sandbox.wire import Step, decoded, encoded
 
 from ..backends.interface import Tasks
 from ..backends.threads import off_loop
@@ -30,16 +30,16 @@ from ..stores.interface import RunBusyError, StoreError
 from ..tools.registry import Layer
 from ..values.json import NotJsonError, TooMuchWork, freeze, thaw
 from ..values.large import freeze_large, to_json_bytes
-from .deployment import Deployment
+from .deployment import CannotReplay, Deployment
 from .durable import SUSPENDED, DurableProgram
 from .environment import file_access
 from .frames import Done, Failed
 from .outcome import Outcome, is_survivable
 from .pool import SandboxUnavailable
-from .process import Process
 from .program import ATTEMPTS, Host, NeverStarted
 from .recording import Recording, digest_of
 from .session_child import Replays, SessionChild
+from .session_processes import ProcessCap, SessionProcesses
 from .session_record import MAX_RECORD_BYTES, SessionRecord, StoredAt
 from .session_steps import Draft, SessionStep
 from .slots import Slot, Slots
@@ -71,22 +71,10 @@ class Sessions:
         self.runs = runs
         self.by_layer: weakref.WeakKeyDictionary[Layer, SessionState] = weakref.WeakKeyDictionary()
         self.cut_short: weakref.WeakSet[Call] = weakref.WeakSet()  # Programs that were stopped.
+        self.cap = ProcessCap(host.sandbox.config.max_sessions)
         self._is_closed = False
         self._tasks = tasks
-        self._live: dict[SessionState, None] = {}  # Those with a child, the least recently used first.
         self._holders: dict[StoredAt, list[SessionState]] = {}  # Those that may hold a record in the store.
-
-    def note_use(self, session: "SessionState") -> None:
-        """It has a child, or is about to. Idle ones make room."""
-        self._live.pop(session, None)
-        self._live[session] = None
-        excess = len(self._live) - self.host.sandbox.config.max_sessions
-        if excess > 0:
-            for idle in [other for other in self._live if other.is_idle][:excess]:
-                idle.drop_child()
-
-    def note_drop(self, session: "SessionState") -> None:
-        self._live.pop(session, None)
 
     def note_hold(self, session: "SessionState", place: StoredAt) -> list["SessionState"]:
         """It is about to take its record. Returns the others that may hold that."""
@@ -113,7 +101,8 @@ class Sessions:
     async def shut_down(self) -> BaseException | None:
         """Once no program runs. Returns the cancellation that came meanwhile."""
         self._is_closed, cancellation = True, None
-        for session in [*self._live, *(each for holders in self._holders.values() for each in holders)]:
+        self.cap.drop_all()
+        for session in [each for holders in self._holders.values() for each in holders]:
             try:
                 await session.dispose()
             except self.host.sandbox.backend.Cancelled as error:
@@ -135,13 +124,11 @@ class SessionState:
         self._backend = sessions.host.sandbox.backend
         self._record = SessionRecord(self._backend, self.place)
         self._turns = Slots(self._backend, 1)
-        self._users = 0
-        self._child: SessionChild | None = None
-        self._replays = Replays()
+        self.processes = SessionProcesses(self._host, sessions.cap)
 
     @property
     def is_idle(self) -> bool:
-        return self._users == 0
+        return self.processes.is_idle
 
     @property
     def sources(self) -> list[str]:
@@ -170,10 +157,13 @@ class SessionState:
             ending = (await child.get(name, slot, may_run_code=False)).ending
             if ending != Failed("invalid-output", ""):
                 return ending
+            disposable = await child.copy() or child
+            if not disposable.is_alive:
+                raise NeverStarted
             try:
-                return (await child.get(name, slot, may_run_code=True)).ending
+                return (await disposable.get(name, slot, may_run_code=True)).ending
             finally:
-                self.drop_child()
+                disposable.kill()
 
         self._check_usable()
         async with self._turn():
@@ -205,10 +195,22 @@ class SessionState:
             if not is_within_program:
                 await self._record.store_unstored()
                 await self._record.prove_hold()
+                await self._prepare_fork()
             steps = list(self._record.steps)
+            other.processes.use(self.processes.snapshot)
         fixed_seed = self._host.sandbox.config.seed
         seed = os.urandom(32).hex() if fixed_seed is None else f"{fixed_seed} {len(steps)} {digest_of(name)}"
-        await other.start_from([*steps, SessionStep(encoded({"seed": seed}))])
+        await other.start_from([*steps, SessionStep(encoded(Step(seed=seed, is_for_numpy_too=True)))])
+
+    async def _prepare_fork(self) -> None:
+        """If this fails the fork replays, and its first program says what is wrong."""
+
+        async def take_snapshot(child: SessionChild, slot: Slot) -> None:
+            await self.processes.take_snapshot()
+
+        if self.processes.needs_snapshot_for_fork(self._record.steps):
+            with contextlib.suppress(CannotReplay, SandboxUnavailable):
+                await self._with_child(take_snapshot)
 
     async def start_from(self, steps: list[SessionStep]) -> None:
         async with self._turn():
@@ -225,16 +227,10 @@ class SessionState:
         with self._backend.cancel_scope(shield=True):
             slot = await self._turns.take()
             try:
-                self.drop_child()
+                self.processes.forget()
                 await self._record.close()
             finally:
                 slot.give_up()
-
-    def drop_child(self) -> None:
-        if self._child is not None:
-            self._child.kill()
-            self._child = None
-            self._sessions.note_drop(self)
 
     def _check_usable(self) -> None:
         self._host.drivers.check_usable()
@@ -250,18 +246,15 @@ class SessionState:
     @contextlib.asynccontextmanager
     async def _turn(self, *, must_read: bool = True) -> AsyncIterator[None]:
         slot = await self._turns.take()
-        self._users += 1
+        self.processes.is_idle = False
         try:
             if not self._record.is_open:
                 await self._open_record(must_read)
             yield
         finally:
-            self._users -= 1
+            self.processes.is_idle = True
             slot.give_up()
-            if self._child is not None and self._child.is_alive:
-                self._sessions.note_use(self)
-            else:
-                self.drop_child()
+            self.processes.rest()
 
     async def _open_record(self, must_read: bool) -> None:
         assert self.place is not None
@@ -276,11 +269,10 @@ class SessionState:
                 await self._record.open()
         finally:
             if self._record.steps is not known:
-                self.drop_child()
+                self.processes.forget()
 
     async def _clear(self) -> None:
-        self.drop_child()
-        self._replays = Replays()
+        self.processes.forget()
         await self._record.clear()
 
     async def _check_not_suspended(self, durable: DurableProgram | None) -> None:
@@ -343,21 +335,20 @@ class SessionState:
             for attempt in range(ATTEMPTS):
                 with contextlib.suppress(NeverStarted):
                     child = await self._up_to_date_child(slot, may_retry=attempt < ATTEMPTS - 2)
+                    if self.processes.is_slow_to_undo:
+                        await self.processes.take_snapshot()
                     await self._record.prove_hold()
-                    return await use(child, slot)
+                    if child.is_alive:
+                        return await use(child, slot)
         raise SandboxUnavailable("each process made for the program ended before it could read it")
 
     async def _up_to_date_child(self, slot: Slot, *, may_retry: bool) -> SessionChild:
-        if self._child is None or not self._child.is_alive:
-            self._child = SessionChild(self._host, await Process.start(self._host.sandbox, is_metered=True))
-            self._sessions.note_use(self)
-        child, steps = self._child, self._record.steps
-        if child.steps_applied < len(steps):
-            try:
-                await child.catch_up(steps, slot, self._file_access(), self._replays, may_retry=may_retry)
-            except ValueError:
-                raise self._record.damage() from None
-        return child
+        try:
+            return await self.processes.up_to_date_child(
+                self._record.steps, slot, self._file_access(), may_retry=may_retry
+            )
+        except ValueError:
+            raise self._record.damage() from None
 
     def _file_access(self) -> str:
         layer = self._layer()
@@ -378,7 +369,7 @@ class SessionState:
             remarks = [f"[The session could not be stored, so this program's variables may be lost: {error}]"]
         finally:
             if len(self._record.steps) == steps_before:
-                self.drop_child()
+                self.processes.drop()
         return outcome if outcome.ending is SUSPENDED else self._with_replays(outcome).with_remarks(*remarks)
 
     async def _note_ending(
@@ -399,10 +390,10 @@ class SessionState:
 
     def _with_replays(self, outcome: Outcome) -> Outcome:
         """Count what replays have cost since the last result, and tell the model of what went otherwise in them."""
-        replays = self._replays
+        replays = self.processes.replays
         if not (replays.cpu_ms or replays.changed):
             return outcome
-        self._replays = Replays()
+        self.processes.replays = Replays()
         figures = outcome.figures or {}
         costs = {
             "cpuMs": round((figures.get("cpuMs") or 0) + replays.cpu_ms, 3),

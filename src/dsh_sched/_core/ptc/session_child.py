@@ -36,6 +36,8 @@ class SessionChild:
     def __init__(self, host: Host, process: Process) -> None:
         self.is_alive = True
         self.steps_applied = 0
+        self.replay_ms = 0.0  # About how long a new process would take to get this far.
+        self.replay_ms_at_copy = 0.0  # The same, when it was made by copying or last had a snapshot taken.
         self._host = host
         self._process = process
         self._programs_applied = 0
@@ -55,7 +57,7 @@ class SessionChild:
             read = functools.partial(_read, step)
             head, recording = await off_loop(self._host.sandbox.backend, read) if step.size > LARGE_BYTES else read()
             was_given = (step.deployment or {}).get(FILE_ACCESS, access)
-            outcome = await self._finish(self._program(head["code"], recording, None, slot, was_given))
+            outcome = self._count(await self._finish(self._program(head["code"], recording, None, slot, was_given)))
             replays.cpu_ms += (outcome.figures or {}).get("cpuMs") or 0
             if not self.is_alive or (kind_of(outcome) == "exception") != (head["ending"] == "exception"):
                 self.kill()
@@ -77,12 +79,24 @@ class SessionChild:
         context: ToolRunContext,
     ) -> Outcome:
         """Afterwards the program must become the record's next step, or this child be killed."""
-        return await self._finish(self._program(source, recording, durable, slot, access), context)
+        return self._count(await self._finish(self._program(source, recording, durable, slot, access), context))
 
     async def get(self, name: str, slot: Slot, *, may_run_code: bool) -> Outcome:
         """With ``may_run_code``, this child must be killed afterwards."""
         step = Step(get=name, may_run_code=may_run_code)
         return await self._finish(Program(self._host, slot, self._process, step, "none"))
+
+    async def copy(self) -> "SessionChild | None":
+        """``None`` if the process cannot be copied, as when it has threads, or the kernel gives no gate."""
+        process = await self._process.copy() if self.is_alive else None
+        if self._process.is_dead:
+            self.kill()
+        if process is None:
+            return None
+        copy = SessionChild(self._host, process)
+        copy.steps_applied, copy._programs_applied = self.steps_applied, self._programs_applied
+        copy.replay_ms = copy.replay_ms_at_copy = self.replay_ms
+        return copy
 
     def kill(self) -> None:
         if self.is_alive:
@@ -96,6 +110,10 @@ class SessionChild:
         self._programs_applied += 1
         step = Step(source=source, place=self._programs_applied)
         return Program(self._host, slot, self._process, step, access, recording, durable)
+
+    def _count(self, outcome: Outcome) -> Outcome:
+        self.replay_ms += (outcome.figures or {}).get("cpuMs") or 0
+        return outcome
 
     async def _finish(self, program: Program, context: ToolRunContext | None = None) -> Outcome:
         self.is_alive = False  # Unless it ends well, the program sees to the process.

@@ -4,13 +4,14 @@ import collections
 import contextlib
 import json
 import os
+import signal
 import socket
 import struct
 import subprocess
 import sys
 from collections.abc import Callable
 
-from dsh_sandbox.wire import FORK, FORK_SPARE, HELLO, INDEX, REAP, REPLY, REQUEST, VERSIONS, host_frame
+from dsh_sandbox.wire import COPIED, COPY, FORK, FORK_SPARE, HELLO, INDEX, REAP, REPLY, REQUEST, VERSIONS, host_frame
 
 from ..backends.interface import Backend
 from .config import SandboxConfig, settings_of
@@ -40,8 +41,11 @@ class Child:
         self.template = template
         self.number = number
         self.gone = template.backend.event()
+        self.may_be_made = template.backend.event()  # For a copy: the original may now be told to clone itself.
+        self.is_settled = template.backend.event()  # For a copy: it has a pid, or will never have one.
+        self.pid = 0
         self._has_notice = False
-        self._is_stopped = False
+        self.is_stopped = False
         self.exit_code: int | None = None  # Stays None if the template died first, and took the child along.
 
     def give_notice(self) -> None:
@@ -52,8 +56,8 @@ class Child:
 
     def stop(self) -> None:
         """Kill it, and leave the socket open for whoever is reading."""
-        if not self._is_stopped:
-            self._is_stopped = True
+        if not self.is_stopped:
+            self.is_stopped = True
             self.template.request(REAP, self.number)
 
     def kill(self) -> None:
@@ -110,16 +114,25 @@ class Template:
 
     def fork(self, *, spare: bool) -> Child:
         """Ask for a child. Its socket can be written to at once, before the child exists."""
+        return self._ask_for_child(FORK_SPARE if spare else FORK, 0)
+
+    def order_copy(self, original: Child) -> Child:
+        """Do the host's first part of `dsh_sandbox.copies`."""
+        return self._ask_for_child(COPY, original.number)
+
+    def _ask_for_child(self, operation: bytes, original: int) -> Child:
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
         self._forks = (self._forks + 1) % 2**32
         child = self._children[self._forks] = Child(self, self._forks, ours)
-        self.request(FORK_SPARE if spare else FORK, child.number, theirs)
+        self.request(operation, child.number, theirs, original)
         return child
 
-    def request(self, operation: bytes, number: int, attachment: socket.socket | None = None) -> None:
+    def request(
+        self, operation: bytes, number: int, attachment: socket.socket | None = None, original: int = 0
+    ) -> None:
         if self.alive:
-            self._unsent.append((REQUEST.pack(operation, number), attachment))
+            self._unsent.append((REQUEST.pack(operation, number, original), attachment))
             self._send()
 
     def close(self) -> None:
@@ -169,6 +182,12 @@ class Template:
                 self._take_complaint()
                 self.started.set()
                 on_started()
+            elif operation in (COPY, COPIED):
+                child = self._children[number]
+                child.may_be_made.set()
+                if operation == COPIED or not answer:
+                    child.pid = answer
+                    child.is_settled.set()
             elif operation == REAP:
                 child = self._children.pop(number)
                 child.exit_code = answer
@@ -197,7 +216,8 @@ class Template:
     def _bury(self) -> None:
         self.alive = False
         self.backend.close_socket(self._control)
-        self._process.kill()
+        with contextlib.suppress(OSError):  # With its group, as a copy that is under way would outlive it.
+            os.killpg(self._process.pid, signal.SIGKILL)
         code = self._process.wait()
         if not self.started.is_set():
             complaint = self._take_complaint()
@@ -207,5 +227,6 @@ class Template:
             if attachment is not None:
                 attachment.close()
         for child in self._children.values():
-            child.gone.set()
+            for event in (child.gone, child.may_be_made, child.is_settled):
+                event.set()
         self._children.clear()

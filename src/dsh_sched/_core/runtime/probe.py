@@ -25,6 +25,17 @@ _ATTEMPTS = {
     "signal a process": "os.kill(host, 0)",
     "change its limits": "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))",
 }
+# A session's process may be copied, but only when the host has asked.
+_COPY_UNASKED = """\
+import ctypes, os, sys
+if sys.platform != "linux":
+    return "unconfined"
+from dsh_sandbox.copies import COPY_FLAGS
+from dsh_sandbox.filter import numbers_on
+words = numbers_on(os.uname().machine)["clone"], COPY_FLAGS, 0, 0, 0, 0
+pid = ctypes.CDLL(None).syscall(*map(ctypes.c_long, words)) or os._exit(0)
+return "denied" if pid < 0 else "copied"
+"""
 _DENIALS = "(PermissionError, FileNotFoundError, ValueError)"
 _SETUP = """\
 import os, posix, resource, socket
@@ -61,11 +72,24 @@ async def check_sandbox(config: SandboxConfig | None = None) -> list[SandboxChec
             meta = (await _run(runtime, code)).meta or {}
             checks.append(SandboxCheck(name, meta.get("kind") == kind))
         layers = sandbox_layers(runtime)
+        has_live_forks = await _is_fork_live(runtime)
     checks.append(SandboxCheck("seccomp", "seccomp" in layers))
     checks.append(SandboxCheck("Landlock", "landlock" in layers, "backs up seccomp", required=False))
     if config.preload:
         checks.append(SandboxCheck("gate", "gate" in layers, "lets compiled packages start threads", required=False))
+    checks.append(
+        SandboxCheck("live forks", has_live_forks, "without them, a fork replays its session", required=False)
+    )
     return checks + await _try_escapes(WithoutLanguageLayer(**attrs.asdict(config)))
+
+
+async def _is_fork_live(runtime: Scope) -> bool:
+    with runtime.agent("probe", session=True) as agent:
+        assert agent.session is not None
+        await _run(agent, "n = 1")
+        with await agent.session.fork("fork") as fork:
+            result = await _run(fork, "return n")
+    return result.text == "1" and "replayCpuMs" not in (result.meta or {})
 
 
 async def _try_escapes(config: SandboxConfig) -> list[SandboxCheck]:
@@ -78,6 +102,11 @@ async def _try_escapes(config: SandboxConfig) -> list[SandboxCheck]:
                 code = f"{setup}\ntry:\n    {attempt}\nexcept {_DENIALS}:\n    return 'denied'"
                 result = await _run(runtime, code)
                 checks.append(SandboxCheck(f"cannot {name}", result.text == "denied", result.text * result.is_error))
+            with runtime.agent("probe", session=True) as agent:
+                result = await _run(agent, _COPY_UNASKED)
+                checks.append(
+                    SandboxCheck("cannot copy its session", result.text == "denied", result.text * result.is_error)
+                )
             # Some packages are given settings of the sandbox's own by way of variables.
             code = "import os, dsh_sandbox.needs as needs\nreturn len(os.environ.keys() - needs.VARIABLES)"
             result = await _run(runtime, code)
