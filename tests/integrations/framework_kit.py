@@ -134,6 +134,8 @@ class ScriptedChat(GenericFakeChatModel):
 
 
 class Graph(Driver):
+    config = {}  # noqa: RUF012
+
     def build(self, checkpointer):
         def model(state, runtime):
             scope = self.options.get("scope_for", lambda runtime: self.scope)(runtime)
@@ -160,7 +162,7 @@ class Graph(Driver):
         return await self.go(Command(resume=answers), None)
 
     async def go(self, given, user):
-        config = {"configurable": {"thread_id": user or "t"}}
+        config = {"configurable": {"thread_id": user or "t"}, **self.config}
         async with AsyncSqliteSaver.from_conn_string(str(self.folder / "checkpoints.db")) as saver:
             graph = self.build(saver)
             if self.streamed:
@@ -238,6 +240,9 @@ class PydanticAI(Driver):
     async def resume(self, decisions, metadata=None):
         history = parts.ModelMessagesTypeAdapter.validate_json((self.folder / "history.json").read_bytes())
         waiting = json.loads((self.folder / "waiting.json").read_text())
+        waiting = (
+            waiting if isinstance(waiting, dict) else {id: {} for id in waiting}
+        )  # Version 0.1 saved the ids alone.
         approvals = {id: decisions.get(id, True) or pydantic_ai.ToolDenied("not today") for id in waiting}
         results = pydantic_ai.DeferredToolResults(
             approvals=approvals, metadata=waiting if metadata is None else metadata

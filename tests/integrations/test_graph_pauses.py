@@ -20,14 +20,15 @@ from langchain.agents.middleware import (
     wrap_model_call,
     wrap_tool_call,
 )
-from langchain_core.messages import HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import InjectedToolCallId, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 
-from dsh_sched.integrations.langchain import from_langchain
+from dsh_sched.integrations.langchain import ToolNode, from_langchain
 
 pytestmark = pytest.mark.loops("asyncio")
 THREAD = {"configurable": {"thread_id": "t"}}
@@ -463,3 +464,45 @@ async def test_retry_middleware_retries_before_the_next_call_runs(tmp_path, side
         setattr(driver, side, [ToolRetryMiddleware(initial_delay=0) if is_propagated else again])
         assert (await driver.run()).answers == {"f": "through", "a": "1"}
     assert ledger.effects == ["try", "try", "try", "add 1"]
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+async def test_an_agent_in_a_tool_pauses_the_agent_that_called_it(framework, runtime, tmp_path, by_id):
+    @tool
+    async def delegate() -> str:
+        """Delegate."""
+        return (await helper.ainvoke({"messages": ["go"]}))["messages"][-2].text
+
+    ledger = Ledger().install(runtime)
+    runtime.register(from_langchain(delegate))
+    runtime.register(from_langchain(ask))
+    script = [[call("a", "add", n=1), call("p", "pay", n=2)], [call("x", "ask", topic="x")]]
+    helper = framework(runtime, script, tmp_path).build(None)
+    driver = framework(runtime, [[call("a", "add", n=10), call("d", "delegate")]], tmp_path)
+    assert await converse(driver, by_id=by_id) == (["approval", "x 1", "x 2"], {"a": "10", "d": "X 1, X 2"})
+    assert ledger.effects == ["add 10", "add 1", "pay 2"]
+
+
+@pytest.mark.parametrize("way", ["task", "send", "timeout"])
+async def test_the_node_pauses_wherever_it_is_run(runtime, way):
+    ledger, node = Ledger().install(runtime), ToolNode(runtime)
+    reply = AIMessage("", tool_calls=[call("a", "add", n=1), call("p", "pay", n=2)])
+    if way == "task":
+
+        @task
+        async def run_tools(state):
+            return await node.ainvoke(state)
+
+        @entrypoint(checkpointer=InMemorySaver())
+        async def graph(state):
+            return await run_tools(state)
+
+    else:
+        graph = StateGraph(MessagesState).add_node(node, timeout=60 if way == "timeout" else None)
+        graph.add_conditional_edges(
+            START, lambda state: [Send("tools", reply.tool_calls)] if way == "send" else "tools"
+        )
+        graph = graph.compile(InMemorySaver())
+    (asked,) = (await graph.ainvoke({"messages": [reply]}, THREAD))["__interrupt__"]
+    done = await graph.ainvoke(Command(resume={asked.value[0]["id"]: "allowed-once"}), THREAD)
+    assert (done["messages"][-1].text, ledger.effects) == ("paid 2", ["add 1", "pay 2"])

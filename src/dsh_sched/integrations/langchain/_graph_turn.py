@@ -25,7 +25,7 @@ from .._conversation import Identity, TurnNote, digest
 from .._frameworks import AnyScope, add_once, in_thread, read_answers
 from .._sending import Showing
 from .._turn import Turn, turn_in
-from ._pauses import ToolPauses, current_pauses, has_marks, interrupt_id
+from ._pauses import Replies, ToolPauses, current_pauses, interrupt_id
 from ._pregel import Task
 
 _CANNOT_PAUSE = (
@@ -86,6 +86,7 @@ class GraphTurn(Turn):
             keys.append(digest([info.thread_id, node, path, message.id]))
 
         self._interrupt_id = interrupt_id(turn_id)
+        self._replies = Replies(task, of_step=path is None)
         shown = task.shown(of_step=path is None)
         ours = [interrupt.id for interrupt in shown if _lists_pending_items(interrupt.value)]
         named = [task.replies_by_id[id] for id in (self._interrupt_id, *ours) if id in task.replies_by_id]
@@ -97,7 +98,7 @@ class GraphTurn(Turn):
             keys=keys,
             sought=keys,
             epoch=task.outermost_checkpoint_id,
-            was_paused=bool(ours) or has_marks(task),
+            was_paused=bool(ours or self._replies.asked),
         )
 
     async def find(self, note: TurnNote) -> None:
@@ -130,7 +131,7 @@ class GraphTurn(Turn):
         """Call this in a task's own context, before it runs its calls."""
         pauses = None
         if self.note is not None and task is not None:
-            pauses = ToolPauses(task, ensure_config()["configurable"]["checkpoint_ns"])
+            pauses = ToolPauses(task, ensure_config()["configurable"]["checkpoint_ns"], self._replies)
         current_pauses.set(pauses)
         return pauses
 

@@ -68,8 +68,9 @@ class ToolNode(Runnable[Any, Any]):
             # A call whose arguments LangChain could not parse is sent back to the model too, and so needs an answer.
             written = unanswered([*message.tool_calls, *message.invalid_tool_calls], later)
         path = config.get("metadata", {}).get("langgraph_path", ())
+        task = None if scope.store is None else Task.of(config)
         with set_config_context(config) as context:
-            turn = context.run(_NodeTurn, scope, runtime, Task.of(config), message, path)
+            turn = context.run(_NodeTurn, scope, runtime, task, message, path)
         turn.state, turn.messages_key, turn.written = None if message is None else given, self._messages_key, written
         return turn
 

@@ -5,8 +5,9 @@ a node's subgraphs apart by counting too. That holds only if the whole node runs
 skips the calls that have ended, so the second tool to ask would get the first one's reply, or its subgraph.
 
 So each call counts alone, and each of its questions has an interrupt id of its own. A reply goes to the question whose
-id it names, or, if it is bare, to the one question that was shown. When a call asks, a *mark* goes into the node's
-list, with the call's id, its replies so far and the ids of its questions. LangGraph stores that list with the pause.
+id it names, or, if it is bare, to the one question that was shown. A subgraph's questions have such ids already, and it
+keeps its own replies. When a call asks, a *mark* goes into the node's list, XX LangGraph stores that list with the
+pause.
 """
 
 import contextvars
@@ -17,7 +18,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.types import Interrupt
 
 from .._conversation import digest
-from ._pregel import Task
+from ._pregel import Task, counted_id
 
 _MARK = "dsh-sched/asker"
 
@@ -29,43 +30,39 @@ def interrupt_id(*parts: object) -> str:
     return digest(parts)[:32]
 
 
-def has_marks(task: Task) -> bool:
-    return any(map(_is_mark, task.resume_values))
+class Replies:
+    """What the calls of a turn have asked and been told, by call id. It is read before any task of the step ends."""
 
-
-def _is_mark(value: object) -> bool:
-    return isinstance(value, dict) and bool(value.get(_MARK))
+    def __init__(self, task: Task, *, of_step: bool) -> None:
+        shown = [interrupt.id for interrupt in task.shown(of_step=of_step)]
+        marks = [each for each in task.stored_values(of_step=of_step) if isinstance(each, dict) and each.get(_MARK)]
+        # A mark of version 0.1 has no ids. The last one's call had then asked the one question that was shown.
+        old = [mark for mark in marks if "ids" not in mark]
+        marks = [{**mark, "ids": shown if mark is old[-1] else []} for mark in old] + [m for m in marks if "ids" in m]
+        self.earlier = {mark[_MARK]: list(mark["replies"]) for mark in marks}
+        self.asked = {mark[_MARK]: mark["ids"] for mark in marks}
+        self.given = dict(task.replies_by_id) if task.bare_reply is None else dict.fromkeys(shown, task.bare_reply)
 
 
 class ToolPauses:
     """For one attempt at one task. ``namespace`` is the task's."""
 
-    def __init__(self, task: Task, namespace: str) -> None:
+    def __init__(self, task: Task, namespace: str, replies: Replies) -> None:
         self._task = task
         self._namespace = namespace
+        self._before = replies
+        self._replies: dict[str, list[Any]] = {}
         self._raised: dict[str, GraphInterrupt] = {}
-        marks = [value for value in task.resume_values if _is_mark(value)]
-        self._replies = {mark[_MARK]: list(mark["replies"]) for mark in marks}
-        shown = [interrupt.id for interrupt in task.shown(of_step=False)]
-        self._given = dict(task.replies_by_id)
-        if task.bare_reply is not None:
-            self._given |= dict.fromkeys(shown, task.bare_reply)
-        # A mark of version 0.1 has no ids. The last one's call had then asked the one question that was shown.
-        self._asked = {mark[_MARK]: mark.get("ids", shown if mark is marks[-1] else []) for mark in marks}
-        self._count_asked = {call_id: len(replies) for call_id, replies in self._replies.items()}
 
     def config_for(self, call_id: str, config: RunnableConfig) -> RunnableConfig:
-        replies = self._replies.setdefault(call_id, [])
-        asked = self._asked.get(call_id, [])
-        new = [self._given[id] for id in asked if id in self._given]
-        if len(asked) != 1 or len(replies) != self._count_asked[call_id]:  # Several are a subgraph's, and go by id.
-            new = []
+        given, asked = self._before.given, self._before.asked.get(call_id, [])
+        replies = self._replies[call_id] = list(self._before.earlier.get(call_id, ()))
+        new = [given[id] for id in asked if id in given]
 
         def new_reply(consume: bool = False) -> Any:
             return (new.pop() if consume else new[0]) if new else None
 
-        by_id = self._given if len(asked) != 1 else {}
-        return self._task.counting_alone(config, call_id, replies, new_reply, by_id)
+        return self._task.counting_alone(config, call_id, replies, new_reply, given)
 
     def note(self, call_id: str, error: GraphInterrupt) -> None:
         self._raised[call_id] = error
@@ -75,13 +72,10 @@ class ToolPauses:
         questions: list[Interrupt] = []
         raised, self._raised = self._raised, {}
         for call_id, error in raised.items():
-            own = list(error.args[0])
-            if len(own) == 1:  # The id that LangGraph has given it is the same for the first question of each call.
-                own_id = interrupt_id(self._namespace, call_id, len(self._replies[call_id]), own[0].id)
-                own = [Interrupt(own[0].value, own_id, response_schema=own[0].response_schema)]
-            mark = {_MARK: call_id, "replies": self._replies[call_id], "ids": [question.id for question in own]}
-            self._task.resume_values.append(mark)
+            own, ids, count = list(error.args[0]), [], len(self._replies[call_id])
+            if [question.id for question in own] == [counted_id(self._namespace, count)]:  # Else a subgraph has asked.
+                ids = [interrupt_id(self._namespace, call_id, count)]
+                own = [Interrupt(own[0].value, ids[0], response_schema=own[0].response_schema)]
+            self._task.store_values([{_MARK: call_id, "replies": self._replies[call_id], "ids": ids}])
             questions += own
-        if questions:
-            self._task.store_resume_values()
         return questions

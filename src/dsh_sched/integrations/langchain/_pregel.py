@@ -11,6 +11,7 @@ import asyncio
 import concurrent.futures
 import dataclasses
 import functools
+import inspect
 import itertools
 import threading
 import zlib
@@ -37,9 +38,12 @@ class Sibling:
     is_this: bool
 
 
-def _loop_of(config: Mapping[str, Any]) -> Any:
+def _starter_of(config: Mapping[str, Any]) -> Any:
+    """The runner's function for starting tasks, which holds all that this module needs. A node's timeout wraps it."""
     call = config.get("configurable", {}).get(_CALL)
-    return None if call is None else call.keywords["schedule_task"].__self__
+    while inspect.isfunction(call):
+        call = inspect.getclosurevars(call).nonlocals["call"]
+    return call
 
 
 class Task:
@@ -47,11 +51,12 @@ class Task:
 
     def __init__(self, config: RunnableConfig) -> None:
         self._settings = config["configurable"]
-        self._loops = [_loop_of(config)]  # Those of the graph and of the graphs above it.
-        while (above := _loop_of(self._loops[-1].config)) is not None and self._loops[-1].is_nested:
-            self._loops.append(above)
-        self._task = self._settings[_CALL].args[0]()
-        self._futures = self._settings[_CALL].keywords["futures"]()
+        starter = _starter_of(config)
+        self._task, self._futures = starter.args[0](), starter.keywords["futures"]()
+        self._loops: list[Any] = []  # Those of the graph and of the graphs above it.
+        while starter is not None:
+            self._loops.append(starter.keywords["schedule_task"].__self__)
+            starter = _starter_of(self._loops[-1].config) if self._loops[-1].is_nested else None
 
     @classmethod
     def of(cls, config: RunnableConfig) -> "Task | None":
@@ -121,11 +126,19 @@ class Task:
 
     def shown(self, *, of_step: bool) -> list[Interrupt]:
         """The interrupts with which this task, or any of its step, paused when it was last tried."""
+        return self._stored(_INTERRUPT, of_step)
+
+    def stored_values(self, *, of_step: bool) -> list[Any]:
+        """The resume values that were stored with those pauses."""
+        return self._stored(_RESUME, of_step)
+
+    def _stored(self, wanted: str, of_step: bool) -> list[Any]:
+        loop = self._loops[0]
         return [
-            interrupt
-            for task_id, channel, value in list(self._loops[0].checkpoint_pending_writes)
-            if channel == _INTERRUPT and (of_step or task_id == self._task.id)
-            for interrupt in (value if isinstance(value, Sequence) else [value])
+            item
+            for task_id, channel, value in list(loop.checkpoint_pending_writes)
+            if channel == wanted and (task_id == self._task.id or (of_step and task_id in loop.tasks))
+            for item in (value if isinstance(value, (list, tuple)) else [value])
         ]
 
     @property
@@ -138,14 +151,11 @@ class Task:
         given = self._loops[-1].input
         return given.resume if isinstance(given, Command) and _RESUME_MAP not in self._settings else None
 
-    @property
-    def resume_values(self) -> list[Any]:
-        """The list that LangGraph stores with the task's pause."""
-        values: list[Any] = self._settings[_SCRATCHPAD].resume
-        return values
-
-    def store_resume_values(self) -> None:
-        self._settings[_SEND]([(_RESUME, self.resume_values)])
+    def store_values(self, values: Sequence[Any]) -> None:
+        """Add to the resume values that LangGraph stores with this task's pause."""
+        stored = self._settings[_SCRATCHPAD].resume
+        stored += values
+        self._settings[_SEND]([(_RESUME, stored)])
 
     def counting_alone(
         self,
@@ -168,6 +178,11 @@ class Task:
             **config,
             "configurable": {**config["configurable"], _SCRATCHPAD: scratchpad, _SEND: send, _RESUME_MAP: by_id},
         }
+
+
+def counted_id(namespace: str, replies: int) -> str:
+    """The id that ``interrupt()`` gives a task's question, after so many replies."""
+    return Interrupt.from_ns(None, f"{namespace}|{replies}" if replies else namespace).id
 
 
 def _send_without_replies(send: Callable[[Any], None], writes: Sequence[tuple[str, Any]]) -> None:
