@@ -2,6 +2,7 @@
 
 A script uses ``with PostgresServer() as server``, and ``server.new_url()`` for each store.
 Tests take the fixture ``postgres_url``, an empty schema, or ``postgres``, the server that their process shares.
+`PostgresServer` also makes a standby of another, and `Pooler` puts PgBouncer in front of one.
 """
 
 import glob
@@ -32,17 +33,29 @@ def why_unavailable():
     return None
 
 
+def find_pooler():
+    return shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+# Neither PostgreSQL nor PgBouncer will run as root.
+_USER = {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
+
+
 class PostgresServer:
     """``fsync=False`` makes tests quick. It still survives `stop`, since the machine keeps running."""
 
-    def __init__(self, *, fsync=True):
-        self.password = secrets.token_hex(12)
+    def __init__(self, *, fsync=True, standby_of=None):
+        self.password = standby_of.password if standby_of else secrets.token_hex(12)
+        self._primary = standby_of
         self.port = None
         self._fsync = fsync
         self._process = None
         self._numbers = itertools.count()
-        # PostgreSQL refuses to run as root.
-        self._user = {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
 
     def __enter__(self):
         if why_unavailable():
@@ -51,7 +64,7 @@ class PostgresServer:
         self._folder = pathlib.Path(tempfile.mkdtemp(prefix="dsh-postgres-"))
         try:
             (self._folder / "password").write_text(self.password)
-            if self._user:
+            if _USER:
                 shutil.chown(self._folder, "nobody")
                 shutil.chown(self._folder / "password", "nobody")
             options = [
@@ -65,8 +78,10 @@ class PostgresServer:
                 "--no-locale",
                 "--no-sync",
             ]
-            if self._spawn("initdb", *options).wait():
-                raise RuntimeError((self._folder / "log").read_text())
+            if self._primary:
+                options = ["-d", self._primary.url(), "--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+            if self._spawn("pg_basebackup" if self._primary else "initdb", *options).wait():
+                raise RuntimeError(self.log())
             self.start()
         except BaseException:
             self.__exit__()
@@ -80,6 +95,9 @@ class PostgresServer:
     @property
     def pid(self):
         return self._process.pid
+
+    def log(self):
+        return (self._folder / "log").read_text()
 
     def url(self):
         return f"postgresql://dsh:{self.password}@127.0.0.1:{self.port}/postgres"
@@ -98,15 +116,14 @@ class PostgresServer:
         is_first = self.port is None
         for _ in range(5):  # Another process may take the port first.
             if is_first:
-                with socket.create_server(("127.0.0.1", 0)) as probe:
-                    self.port = probe.getsockname()[1]
+                self.port = free_port()
             settings = ["--unix_socket_directories=", "--shared_buffers=32MB", f"--fsync={self._fsync}"]
             settings.append("--autovacuum=off")  # The test kit would take its workers for leaked processes.
             self._process = self._spawn("postgres", "-h", "127.0.0.1", "-p", str(self.port), *settings)
             if self._wait_until_ready():
                 return
             self.stop()
-        raise RuntimeError((self._folder / "log").read_text())
+        raise RuntimeError(self.log())
 
     def stop(self):
         """Stop at once, as in a crash."""
@@ -119,7 +136,7 @@ class PostgresServer:
         with open(self._folder / "log", "ab") as log:
             command = [find_programs() / program, "-D", "data", *arguments]
             return subprocess.Popen(
-                command, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **self._user
+                command, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **_USER
             )
 
     def _wait_until_ready(self):
@@ -130,7 +147,47 @@ class PostgresServer:
                 words = (self._folder / "data" / "postmaster.pid").read_text().split()
             except FileNotFoundError:
                 words = []
-            if words[:1] == [str(self._process.pid)] and words[-1] == "ready":
+            if words[:1] == [str(self._process.pid)] and words[-1] in ("ready", "standby"):
                 return True
             time.sleep(0.02)
         return False
+
+
+class Pooler:
+    """PgBouncer in transaction mode, with ``size`` sessions of an empty database, which ``url`` leads to."""
+
+    def __init__(self, server, *, size=2):
+        self._server = server
+        self._size = size
+
+    def __enter__(self):
+        import psycopg
+
+        server, database, port = self._server, f"pooled_{secrets.token_hex(4)}", free_port()
+        with psycopg.connect(server.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {database}")
+        self.url = f"postgresql://dsh:{server.password}@127.0.0.1:{port}/{database}"
+        self.direct_url = self.url.replace(f":{port}/", f":{server.port}/")
+        self._folder = pathlib.Path(tempfile.mkdtemp(prefix="dsh-pooler-"))
+        (self._folder / "users").write_text(f'"dsh" "{server.password}"\n')
+        (self._folder / "pooler.ini").write_text(
+            f"[databases]\n{database} = host=127.0.0.1 port={server.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nlogfile = log\n"
+            f"auth_type = scram-sha-256\nauth_file = users\npool_mode = transaction\ndefault_pool_size = {self._size}\n"
+        )
+        if _USER:
+            shutil.chown(self._folder, "nobody")
+        self._process = subprocess.Popen([find_pooler(), "-q", "pooler.ini"], cwd=self._folder, **_USER)
+        log, deadline = self._folder / "log", time.monotonic() + 60
+        while not (log.exists() and "process up" in log.read_text()):
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                said = log.read_text() if log.exists() else "PgBouncer did not start"
+                self.__exit__()
+                raise RuntimeError(said)
+            time.sleep(0.02)
+        return self
+
+    def __exit__(self, *exc_info):
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._folder)

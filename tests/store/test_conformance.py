@@ -7,7 +7,17 @@ import sys
 
 import pytest
 
-from dsh_sched.store import MemoryStore, RunBusyError, RunFencedError, RunHold, StoreError, check_store, open_store
+from dsh_sched.store import (
+    AnswerConflictError,
+    MemoryStore,
+    RunBusyError,
+    RunFencedError,
+    RunHold,
+    RunStore,
+    StoreError,
+    check_store,
+    open_store,
+)
 
 
 def test_the_memory_store_conforms():
@@ -34,6 +44,29 @@ class ListsByName(MemoryStore):
         return sorted(super().summaries(scope))
 
 
+class LastAnswerWins(MemoryStore):
+    def answer(self, path, item_id, answer, by=None):
+        try:
+            return super().answer(path, item_id, answer, by)
+        except AnswerConflictError:
+            return True
+
+
+class AnswersForAnyone(MemoryStore):
+    def answer(self, path, item_id, answer, by=None):
+        return super().answer((), item_id, answer, by)
+
+
+class PurgesEverything(MemoryStore):
+    def purge(self, path, *, before=None):
+        return super().purge(path[:1], before=before)
+
+
+class LocksForItself(MemoryStore):
+    def locker(self):
+        return MemoryStore().locker()
+
+
 class LastHolderWins(MemoryStore):
     def hold(self, scope, name, *, create):
         try:
@@ -58,12 +91,45 @@ def with_append(append):
         def delete(self):
             self.inner.delete()
 
-    class Store(MemoryStore):
+    class Store(RunStore):
+        """It has only the methods that a store must have."""
+
+        def __init__(self):
+            self.inner = MemoryStore()
+
         def hold(self, scope, name, *, create):
-            inner = super().hold(scope, name, create=create)
+            inner = self.inner.hold(scope, name, create=create)
             return inner and Hold(inner)
 
+        def summaries(self, scope):
+            return self.inner.summaries(scope)
+
+        def scopes(self):
+            return self.inner.scopes()
+
+        def close(self):
+            self.inner.close()
+
     return Store
+
+
+def test_a_store_with_no_index_and_no_locks_conforms_and_names_what_it_lacks():
+    store = with_append(lambda hold, entries, summary: hold.append(entries, summary))()
+    check_store(lambda: store)
+    uses = {
+        "runs": lambda: store.runs(()),
+        "inbox": lambda: store.inbox((), limit=1),
+        "item": lambda: store.item((), "id"),
+        "answer": lambda: store.answer((), "id", b""),
+        "purge": lambda: store.purge(()),
+        "locker": store.locker,
+    }
+    for method, use in uses.items():
+        with pytest.raises(StoreError, match=f"add the method RunStore.{method} "):
+            use()
+    assert [answer[:3] for answer in store.hold("s", "run", create=True).answers({"id": b"yes"}, "me")] == [
+        ("id", b"yes", "me")
+    ]
 
 
 def one_by_one(hold, entries, summary):
@@ -84,6 +150,10 @@ def silently_fenced(hold, entries, summary):
     [
         (FoldsCase, "any string is a name"),
         (ListsByName, "listed oldest first"),
+        (LastAnswerWins, "agree on one winner"),
+        (AnswersForAnyone, "in its scope"),
+        (PurgesEverything, "here and below"),
+        (LocksForItself, "never pass a limit"),
         (LastHolderWins, "a second holder is refused"),
         (with_append(one_by_one), "all or nothing"),
         (with_append(silently_fenced), "a hold that has ended changes nothing"),
@@ -107,7 +177,7 @@ def test_the_checks_need_no_pytest_and_no_assert_statement():
     assert "the store breaks these promises" in done.stderr
 
 
-@pytest.mark.parametrize("kind", [StoreError, RunBusyError, RunFencedError])
+@pytest.mark.parametrize("kind", [StoreError, RunBusyError, RunFencedError, AnswerConflictError])
 def test_errors_pickle(kind):
     copy = pickle.loads(pickle.dumps(kind("why")))
     assert (type(copy), str(copy)) == (kind, "why")

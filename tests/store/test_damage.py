@@ -36,7 +36,7 @@ def target(store_target):
         ("DELETE FROM dsh_sched_entries WHERE seq = 1", "lost entry 1"),
         ("DELETE FROM dsh_sched_entries WHERE seq = 2", "has 2 entries, and should have 3"),
         ("DELETE FROM dsh_sched_entries", "has 0 entries, and should have 3"),
-        ("DELETE FROM dsh_sched_runs", "has 3 entries, and should have 0"),
+        ("DELETE FROM dsh_sched_records", "has 3 entries, and should have 0"),
         ("DROP TABLE dsh_sched_entries", "dsh_sched_entries"),
     ],
 )
@@ -61,14 +61,14 @@ def test_a_damaged_record_can_be_given_up_as_the_guide_says(target):
 
 
 def test_a_damaged_summary_is_not_listed_as_true(target):
-    edit(target, "UPDATE dsh_sched_runs SET summary = key")
+    edit(target, "UPDATE dsh_sched_records SET summary = key")
     with open_store(target) as store, pytest.raises(StoreError, match="the summary of 'run' fails its checksum"):
         store.summaries("s")
 
 
 def test_a_newer_format_is_refused(target):
-    edit(target, "UPDATE dsh_sched_format SET version = 2" if "://" in target else "PRAGMA user_version = 2")
-    with pytest.raises(StoreError, match="has format 2, which is newer than 1; upgrade"):
+    edit(target, "UPDATE dsh_sched_format SET version = 3" if "://" in target else "PRAGMA user_version = 3")
+    with pytest.raises(StoreError, match="has format 3, which is newer than 2; upgrade"):
         open_store(target)
 
 

@@ -1,7 +1,9 @@
 import concurrent.futures
 import contextlib
+import json
 import os
 import pathlib
+import random
 import shutil
 import sqlite3
 import subprocess
@@ -10,7 +12,8 @@ import sys
 import pytest
 
 from dsh_sched._core.stores import sqlite
-from dsh_sched.store import RunBusyError, StoreError, open_store
+from dsh_sched._core.stores.holder_files import HolderFiles
+from dsh_sched.store import IndexChange, Item, RunBusyError, StoreError, open_store
 
 SAMPLE = pathlib.Path(__file__).with_name("version-1.db")
 
@@ -140,8 +143,8 @@ def test_a_locked_store_says_so_and_works_again(path, monkeypatch):
         with pytest.raises(StoreError, match="locked"):
             hold.append([b"lost"])
         released.release()
-        with open_store(path) as other, pytest.raises(RunBusyError):
-            other.hold("s", "run", create=False)
+        with open_store(path) as other:
+            assert other.summaries("s")[0] == ("run", b"", True)
         blocker.execute("ROLLBACK")
         hold.append([b"kept"])
         assert hold.entries == [b"kept"]
@@ -169,3 +172,47 @@ def test_appends_are_synced_and_those_that_wait_share_a_commit(path, monkeypatch
             append.result()
         assert 1 <= statements.count("COMMIT") <= 5
         assert [text for text in statements if "synchronous" in text] == ["PRAGMA synchronous = FULL"]
+
+
+def test_a_purged_tenants_bytes_leave_every_file_while_others_have_the_store_open(path):
+    sizes = random.Random(1)
+    with open_store(path) as store, open_store(path) as other:
+        for number in range(120):
+            tenant = ("gone-tenant", "kept-tenant", "third")[number % 3]
+            text = tenant.encode()
+            hold = other.hold(json.dumps(["run", tenant]), f"{tenant}-{number}", create=True)
+            entries = [text * sizes.choice([1, 10, 30, 900]) for _ in range(4)]
+            hold.commit(entries, text, IndexChange("suspended", [Item(f"{tenant}-{number}", text * 20, 1.0)]))
+            other.answer((), f"{tenant}-{number}", text, tenant)
+            hold.delete() if tenant == "third" or number == 0 else hold.release()
+        assert len(store.purge(("gone-tenant",))) == 39
+        # Another process reads them, since closing the file here would drop this one's locks.
+        stored = subprocess.run(["cat", *path.parent.iterdir()], capture_output=True, check=True).stdout
+        assert (b"gone-tenant" in stored, b"kept-tenant" in stored) == (False, True)
+        assert len(other.hold('["run", "kept-tenant"]', "kept-tenant-1", create=False).entries) == 4
+
+
+def test_a_purge_says_so_if_a_reader_keeps_the_bytes_and_a_second_one_finishes(path, monkeypatch):
+    monkeypatch.setattr(sqlite, "LOCK_TIMEOUT", 0.05)
+    with open_store(path) as store, connect(path) as reader:
+        hold = store.hold('["run", "a"]', "run", create=True)
+        hold.append([b"secret"])
+        hold.release()
+        reader.executescript("BEGIN; SELECT * FROM dsh_sched_entries")
+        with pytest.raises(StoreError, match="purge again"):
+            store.purge(("a",))
+        reader.execute("COMMIT")
+        assert store.purge(("a",)) == []
+        assert path.with_name("runs.db-wal").stat().st_size == 0
+
+
+def test_writers_wait_past_their_timeout_for_a_migration_or_a_compaction(path, monkeypatch):
+    monkeypatch.setattr(sqlite, "LOCK_TIMEOUT", 0.2)
+    with open_store(path) as store, connect(path) as worker, concurrent.futures.ThreadPoolExecutor() as threads:
+        hold = store.hold("s", "run", create=True)
+        with HolderFiles(os.path.realpath(path)).long_work():
+            worker.execute("BEGIN IMMEDIATE")
+            append = threads.submit(hold.append, [b"patient"])
+            assert not concurrent.futures.wait([append], timeout=0.6).done
+            worker.execute("ROLLBACK")
+            append.result()

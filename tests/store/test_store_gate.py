@@ -14,10 +14,8 @@ from dsh_sched._core.scheduler.store_gate import DeadlockError, StoreGate
 from dsh_sched._core.scheduler.tickets import Places, Starts
 from dsh_sched.store import Locker, MemoryStore, StoreError, open_store
 
-pytestmark = pytest.mark.loops
 
-
-@pytest.fixture(params=["memory"])
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
 def connect(request, tmp_path):
     if request.param == "memory":
         store = MemoryStore()
@@ -97,6 +95,7 @@ async def test_a_long_line_of_readers_is_served_together(connect):
         assert not two.lost.is_set()
 
 
+@pytest.mark.loops
 async def test_an_abandoned_wait_gives_up_its_place(connect):
     async with workers(connect) as (one, two):
         await one.take(reads=["k"])
@@ -202,6 +201,7 @@ def go_down(outcome):
     raise StoreError("the store is down")
 
 
+@pytest.mark.loops
 async def test_when_the_store_fails_waiters_fail_holders_are_told_and_nothing_is_left_behind():
     store = Faulty()
     async with workers(lambda: store, 1) as (worker,):
@@ -219,6 +219,7 @@ async def test_when_the_store_fails_waiters_fail_holders_are_told_and_nothing_is
         await worker.take(writes=["b"])
 
 
+@pytest.mark.loops
 async def test_a_holder_is_told_when_the_store_hangs_for_longer_than_it_vouched():
     store, thawed = Faulty(), threading.Event()
     async with workers(lambda: store, 1) as (worker,):
@@ -230,6 +231,7 @@ async def test_a_holder_is_told_when_the_store_hangs_for_longer_than_it_vouched(
         assert holder.is_lost
 
 
+@pytest.mark.loops
 async def test_a_holder_is_told_when_the_store_has_dropped_it():
     store = MemoryStore()
     async with workers(lambda: store, 1) as (worker,):

@@ -66,7 +66,10 @@ class FoundItem(NamedTuple):
 
 
 class ListedRun(NamedTuple):
-    """A record that has been given a state. ``items`` are those that are listed now, oldest first."""
+    """A record that has been given a state.
+
+    ``updated`` is the time of its last append or answer. ``items`` are those that are listed now, oldest first.
+    """
 
     path: AgentPath
     name: str
@@ -78,13 +81,13 @@ class ListedRun(NamedTuple):
 
 
 class RecordAge(NamedTuple):
-    """What `choose_for_purge` must know of a record. ``active`` is the time of its last append or answer."""
+    """What `choose_for_purge` must know of a record."""
 
     scope: str
     name: str
     state: str | None
     created: float
-    active: float
+    updated: float
     is_held: bool
 
 
@@ -120,7 +123,7 @@ def choose_for_purge(records: Iterable[RecordAge], before: float | None) -> list
         return ordered
     chosen, in_use = [], set()
     for record in ordered:
-        if record.is_held or record.active >= before:
+        if record.is_held or record.updated >= before:
             if record.state is not None and record.state not in ENDED and record.created < before:
                 in_use.add(path_of(record.scope))
         elif record.state is not None or path_of(record.scope) not in in_use:

@@ -8,6 +8,7 @@ that `locks` does. A store that leaves one of those out refuses whatever needs i
 """
 
 import abc
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
@@ -106,7 +107,7 @@ class RunStore(abc.ABC):
         before: float | None = None,
         limit: int | None = None,
     ) -> list[ListedRun]:
-        """The agent's runs, oldest first, that are in ``state`` and were last appended to ``before`` that time.
+        """The agent's runs, oldest first, that are in ``state`` and were last updated ``before`` that time.
 
         Runs that are asked for as ``ready`` may come in another order, such as that in which they became so.
         """
@@ -130,7 +131,7 @@ class RunStore(abc.ABC):
     def purge(self, path: AgentPath, *, before: float | None = None) -> list[tuple[str, str]]:
         """Erase the records here and below, with their items and answers. Returns their scopes and names.
 
-        With ``before``, it keeps what is held, or has been appended to or answered since. While an agent keeps a run
+        With ``before``, it keeps what is held, or has been updated since. While an agent keeps a run
         that began earlier and has not ended, it also keeps its records that are no runs.
         Without ``before``, a record that is held raises `RunBusyError`, and nothing is erased unless that record was
         taken only while the purge was under way.
@@ -177,10 +178,12 @@ def check_change(change: IndexChange) -> None:
     """Raises `TypeError` for a change that a database would refuse, and with it the others of its transaction."""
     for item in change.opened:
         match item:
-            case Item(str(), bytes(), int() | float(), int() | float() | None, "always" | "unheld" | "never"):
+            case Item(str(), bytes(), asked_at, expires_at, "always" | "unheld" | "never") if math.isfinite(
+                asked_at + (expires_at or 0)
+            ):
                 pass
             case _:
-                raise TypeError(f"{item!r:.200} is not an Item with fields of the right types")
+                raise TypeError(f"item {item.id!r:.200} has a field of the wrong type, or a time that is not finite")
 
 
 def with_own_answers(

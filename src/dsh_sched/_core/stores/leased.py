@@ -6,34 +6,51 @@
   one's run waits for its lease; two holders never both write.
 - The row has the number of entries and the last checksum, and each checksum covers the record's key and all before
   it. So an entry that is changed, lost or moved is noticed, and so is an append that was stored but not answered.
-- Functions that are given to ``GroupCommit.run`` alone use the database and change ``_tokens``.
+- The store has three *lanes*, each a connection that one thread at a time uses. Holders' small writes and locks take
+  the main one. Listing and answering take another, and large writes, large reads and purges a third, so that none of
+  these holds up a call. The last two connect at their first use.
+- Only functions that are given to the main lane change ``_tokens``.
 """
 
 import contextlib
+import itertools
+import json
 import os
 import threading
 import time
-import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from .database import Address, Append, Database, Entry, Head, decode, encode, key_of, new_id
-from .group_commit import GroupCommit
-from .interface import RunHold, RunStore, RunSummary, StoreError, busy_error, checked_entries, fenced_error
+from . import queries
+from .database import Address, Append, Database, Entry, Head, ItemRow, encode, key_of, new_id, with_checksum
+from .index import AgentPath, FoundItem, IndexChange, ListedRun, ListedState, StoredAnswer
+from .interface import (
+    RunHold,
+    RunStore,
+    RunSummary,
+    StoreError,
+    busy_error,
+    check_change,
+    checked_entries,
+    fenced_error,
+)
+from .lane import Lane
+from .locks import Exchange, Locker, Standing, Ticket, Way
 
-_TAKE_ATTEMPTS = 4
+_LARGE_BYTES = 256 * 2**10
 
 
 class LeasedStore(RunStore):
     def __init__(self, database: Database) -> None:
         self._database = database
         self.file_patterns = database.file_patterns
-        self._commits = GroupCommit(database)
+        self._main = Lane(database, after_fork_in_child=self._forget_holds)
         self._tokens: dict[bytes, int] = {}
+        self._owners: set[int] = set()  # The owners of locks that may have tickets.
+        self._turns = itertools.count(1)
         self._stop_renewing: threading.Event | None = None
-        with _stores_lock:
-            _stores.add(self)
-        self._commits.run(database.connect)
+        self._main.run(lambda database: database.connect())
+        self._queries, self._bulk = (Lane(database.another(is_for_bulk=bulk)) for bulk in (False, True))
 
     def __repr__(self) -> str:
         return f"<RunStore {self._database.label}>"
@@ -41,136 +58,179 @@ class LeasedStore(RunStore):
     def hold(self, scope: str, name: str, *, create: bool) -> RunHold | None:
         address = Address.of(scope, name)
         token = new_id()
-        head, rows = self._commits.run(lambda: self._take(address, token, create))
-        is_held_elsewhere = head is not None and head.holder != self._database.holder
-        if is_held_elsewhere and self._database.exit_delay:
+        found = self._main.run(lambda _: self._take(address, token, create))
+        if found is not None and found[0].holder != self._database.holder and self._database.exit_delay:
             time.sleep(self._database.exit_delay)
-            head, rows = self._commits.run(lambda: self._take(address, token, create))
-        if head is None:
+            found = self._main.run(lambda _: self._take(address, token, create))
+        if found is None:
             return None
+        head, size = found
         if head.token != token:
             raise busy_error(name)
-        damage = _find_damage(address.key, head, rows)
-        if damage is not None:
-            self.release(address.key, token)
+        try:
+            rows = [] if size is None else self._lane_for(size).run(lambda database: database.entries(address.key))
+            damage = _find_damage(address.key, head, rows)
+            if damage is None:
+                return _Hold(self, name, address, token, rows)
+            now = self._main.run(lambda database: database.head(address.key))
+            if now is None or now.token != token:  # This process was paused, and another wrote meanwhile.
+                raise busy_error(name)
             raise self._database.error(f"is damaged: the record of {name!r} (id {head.id}) {damage}")
-        return _Hold(self, name, address.key, token, rows)
+        except BaseException:
+            self.release(address.key, token)
+            raise
 
     def summaries(self, scope: str) -> list[RunSummary]:
-        rows = self._commits.run(lambda: self._database.summaries(key_of(encode(scope))))
-        found = []
-        for stored_name, stored_summary, is_held in rows:
-            name = self._decode(stored_name)
-            summary = stored_summary[4:]
-            if stored_summary != _with_checksum(summary):
-                raise self._database.error(f"is damaged: the summary of {name!r} fails its checksum")
-            found.append(RunSummary(name, summary, is_held))
-        return found
+        def read(database: Database) -> list[RunSummary]:
+            rows = database.select(
+                f"SELECT name, summary, {database.is_held} FROM dsh_sched_records WHERE scope_key = :key ORDER BY id",
+                key=key_of(encode(scope)),
+            )
+            named = [(database.decode(name), summary, is_held) for name, summary, is_held in rows]
+            return [RunSummary(name, database.checked_summary(name, data), bool(held)) for name, data, held in named]
+
+        return self._queries.run(read)
 
     def scopes(self) -> list[str]:
-        return sorted(self._decode(scope) for scope in self._commits.run(self._database.scopes))
+        rows = self._queries.run(lambda database: database.select("SELECT DISTINCT scope FROM dsh_sched_records"))
+        return sorted(self._database.decode(scope) for (scope,) in rows)
+
+    def runs(
+        self,
+        path: AgentPath,
+        *,
+        below: bool = False,
+        state: ListedState | None = None,
+        before: float | None = None,
+        limit: int | None = None,
+    ) -> list[ListedRun]:
+        return self._queries.run(lambda database: queries.list_runs(database, path, below, state, before, limit))
+
+    def inbox(self, path: AgentPath, *, limit: int, after: tuple[float, str] | None = None) -> list[FoundItem]:
+        return self._queries.run(lambda database: queries.list_items(database, path, limit, after))
+
+    def item(self, path: AgentPath, item_id: str) -> FoundItem:
+        return self._queries.run(lambda database: queries.find_item(database, path, item_id))[1]
+
+    def answer(self, path: AgentPath, item_id: str, answer: bytes, by: str | None = None) -> bool:
+        lane = self._bulk if len(answer) > _LARGE_BYTES else self._queries
+        return lane.run(lambda database: queries.store_answer(database, path, item_id, answer, by))
+
+    def purge(self, path: AgentPath, *, before: float | None = None) -> list[tuple[str, str]]:
+        return queries.purge(self._bulk, path, before)
+
+    def locker(self) -> Locker:
+        return _Locker(self)
 
     def close(self) -> None:
-        def close() -> None:
-            self._release(dict(self._tokens))
-            self._database.is_closed = True
-            self._database.close()
+        def close(database: Database) -> None:
+            if database is self._database:
+                self._release(dict(self._tokens))
+                for owner in list(self._owners):
+                    self._dismiss(owner)
+            database.is_closed = True
+            database.close()
 
-        # If an earlier request of the group fails, this one has not run.
-        while not self._database.is_closed:
-            with contextlib.suppress(StoreError):
-                self._commits.run(close)
+        for lane in (self._bulk, self._queries, self._main):
+            # If an earlier request of the group fails, this one has not run.
+            while not lane.database.is_closed:
+                with contextlib.suppress(StoreError):
+                    lane.run(close)
 
     def append(self, name: str, append: Append) -> None:
-        self._check_held(name, append.key, append.token)
+        key = append.address.key
+        self._check_held(name, key, append.token)
+        pieces = [append.summary or b"", *(row.data for row in append.entries), *(row.shown for row in append.opened)]
         try:
-            if self._commits.append(append):
+            if self._lane_for(sum(map(len, pieces))).append(append):
                 return
-            head = self._commits.run(lambda: self._database.head(append.key))
+            head = self._main.run(lambda database: database.head(key))
         except StoreError:
-            self._check_held(name, append.key, append.token)  # Another thread may have closed the store.
+            self._check_held(name, key, append.token)  # Another thread may have closed the store.
             raise
         if head is None or head.token != append.token:
-            self.release(append.key, append.token)
+            self.release(key, append.token)
             raise fenced_error(name)
         if (head.length, head.checksum) != (append.length, append.checksum):
             raise self._database.error(f"stored an append to {name!r} that seemed to fail; release it and hold it anew")
 
+    def answers(
+        self, name: str, key: bytes, token: int, own: Mapping[str, bytes | None] | None, by: str | None
+    ) -> list[StoredAnswer]:
+        self._check_held(name, key, token)
+        lane = self._lane_for(sum(len(answer or b"") for answer in (own or {}).values()))
+        return lane.run(lambda database: queries.take_answers(database, key, own, by))
+
     def release(self, key: bytes, token: int) -> None:
         while self._tokens.get(key) == token:
             with contextlib.suppress(StoreError):
-                self._commits.run(lambda: self._release({key: token}))
+                self._main.run(lambda _: self._release({key: token}))
 
-    def delete(self, name: str, key: bytes, token: int) -> None:
+    def delete(self, name: str, key: bytes, token: int, size: int) -> None:
         self._check_held(name, key, token)
-
-        def delete() -> bool:
-            # A first try may have deleted it, and lost its answer.
-            is_gone = self._database.delete(key, token) or self._database.head(key) is None
-            self._forget({key: token})
-            return is_gone
-
-        if not self._commits.run(delete):
+        remains = self._lane_for(size).run(lambda database: database.delete([key], "token = :token", token=token))
+        self._main.run(lambda _: self._forget({key: token}))
+        if remains:
             raise fenced_error(name)
 
-    def before_fork(self) -> None:
-        self._commits.in_use.acquire()
-        self._database.before_fork()
+    def exchange(self, owner: int, asking: Sequence[Ticket], leaving: Collection[int]) -> Exchange:
+        def exchange(database: Database) -> Exchange:
+            self._owners.add(owner)
+            return database.exchange(owner, next(self._turns), asking, leaving)
 
-    def after_fork_in_parent(self) -> None:
-        self._commits.in_use.release()
+        return self._main.run(exchange)
 
-    def after_fork_in_child(self) -> None:
-        """The child is another holder, and holds nothing."""
-        self._database.after_fork_in_child()
+    def standings(self) -> list[Standing]:
+        query = "SELECT ticket, key, waiting FROM dsh_sched_marks WHERE owner >= 0"
+        keys: dict[int, list[int]] = {}
+        waiting: dict[int, Ticket] = {}
+        for ticket_id, key, text in self._main.run(lambda database: database.select(query)):
+            keys.setdefault(ticket_id, []).append(key)
+            if text is not None:
+                _, rank, needs, enclosing = json.loads(text)
+                waiting[ticket_id] = Ticket(ticket_id, rank, [[Way(*way) for way in ways] for ways in needs], enclosing)
+        return [Standing(ticket_id, its_keys, waiting.get(ticket_id)) for ticket_id, its_keys in keys.items()]
+
+    def dismiss(self, owner: int) -> None:
+        while owner in self._owners:
+            with contextlib.suppress(StoreError):
+                self._main.run(lambda _: self._dismiss(owner))
+
+    def _forget_holds(self) -> None:
+        """A forked child is another holder, and holds nothing."""
         self._database.holder = new_id()
-        self._commits = GroupCommit(self._database)
         self._tokens = {}
+        self._owners = set()
         self._stop_renewing = None
+
+    def _lane_for(self, size: int) -> Lane:
+        return self._bulk if size > _LARGE_BYTES else self._main
+
+    def _dismiss(self, owner: int) -> None:
+        self._owners.discard(owner)
+        with contextlib.suppress(StoreError):
+            self._database.exchange(owner, next(self._turns), [], None)
 
     def _check_held(self, name: str, key: bytes, token: int) -> None:
         if self._tokens.get(key) != token:
             raise fenced_error(name)
 
-    def _decode(self, name: bytes) -> str:
-        try:
-            return decode(name)
-        except UnicodeDecodeError:
-            raise self._database.error(f"is damaged: {name!r} is no name") from None
-
-    def _take(self, address: Address, token: int, create: bool) -> tuple[Head | None, list[Entry]]:
-        """Try to take the record. Returns its row, which has the token on success, and then its entries."""
-        database = self._database
-        head = database.head(address.key)
-        for _ in range(_TAKE_ATTEMPTS):
-            if head is None and create:
-                database.create(address, token)
-            elif head is not None and self._may_take(address.key, head):
-                database.take(address.key, head.token, token)
-            else:
+    def _take(self, address: Address, token: int, create: bool) -> tuple[Head, int | None] | None:
+        """Try to take the record. Returns its row, which has the token on success, and the size of its entries."""
+        for _ in range(2):  # Another may delete the record between the attempt to make it and the attempt to take it.
+            found = self._database.take(address, token, self._tokens.get(address.key, token), create=create)
+            if found is not None or not create:
                 break
-            head = database.head(address.key)
-            if head is not None and head.token == token:
-                return head, self._begin_hold(address.key, token)
-        if head is None and create:
-            raise database.error("is damaged: it does not keep a new record")
-        return head, []
-
-    def _begin_hold(self, key: bytes, token: int) -> list[Entry]:
-        try:
-            rows = self._database.entries(key)
-            self._start_renewing()
-        except BaseException:
-            self._release({key: token})
-            raise
-        self._tokens[key] = token
-        return rows
-
-    def _may_take(self, key: bytes, head: Head) -> bool:
-        if head.holder == self._database.holder:
-            # The row still names this store after a release that failed.
-            return self._tokens.get(key) != head.token
-        return not head.is_held
+        else:
+            raise self._database.error("is damaged: it does not keep a new record")
+        if found is not None and found[0].token == token:
+            self._tokens[address.key] = token
+            try:
+                self._start_renewing()
+            except BaseException:
+                self._release({address.key: token})
+                raise
+        return found
 
     def _release(self, tokens: dict[bytes, int]) -> None:
         self._forget(tokens)
@@ -193,21 +253,21 @@ class LeasedStore(RunStore):
             self._stop_renewing = stop
 
     def _keep_renewing(self, stop: threading.Event) -> None:
-        def renew() -> None:
+        def renew(database: Database) -> None:
             if self._tokens:
-                self._database.renew(self._tokens)
+                database.renew(self._tokens.values())
 
         while not stop.wait(self._database.lease / 4):
             # A holder learns from its next append that the store is down, or that it has lost its run.
             with contextlib.suppress(StoreError):
-                self._commits.run(renew)
+                self._main.run(renew)
 
 
 class _Hold(RunHold):
-    def __init__(self, store: LeasedStore, name: str, key: bytes, token: int, rows: list[Entry]) -> None:
+    def __init__(self, store: LeasedStore, name: str, address: Address, token: int, rows: list[Entry]) -> None:
         self._store = store
         self._name = name
-        self._key = key
+        self._address = address
         self._token = token
         self._pid = os.getpid()
         self._lock = threading.Lock()
@@ -216,6 +276,22 @@ class _Hold(RunHold):
         self.entries = [row.data for row in rows]
 
     def append(self, entries: Sequence[bytes], summary: bytes | None = None) -> None:
+        self._write(entries, summary, None)
+
+    def commit(self, entries: Sequence[bytes], summary: bytes | None, change: IndexChange) -> None:
+        check_change(change)
+        self._write(entries, summary, change)
+
+    def answers(self, own: Mapping[str, bytes | None] | None = None, by: str | None = None) -> list[StoredAnswer]:
+        return self._store.answers(self._name, self._address.key, self._token, own, by)
+
+    def release(self) -> None:
+        self._store.release(self._address.key, self._token)
+
+    def delete(self) -> None:
+        self._store.delete(self._name, self._address.key, self._token, sum(map(len, self.entries)))
+
+    def _write(self, entries: Sequence[bytes], summary: bytes | None, change: IndexChange | None) -> None:
         added = checked_entries(entries, summary)
         if self._pid != os.getpid():  # A forked child may have inherited the lock in its locked state.
             raise fenced_error(self._name)
@@ -223,30 +299,44 @@ class _Hold(RunHold):
             checksum = self._checksum
             rows = []
             for seq, data in enumerate(added, self._length):
-                checksum = _next_checksum(self._key, checksum, data)
-                rows.append(Entry(self._key, seq, checksum, data))
-            length = self._length + len(rows)
-            stored_summary = None if summary is None else _with_checksum(summary)
-            append = Append(self._key, self._token, self._length, length, checksum, stored_summary, rows)
+                checksum = _next_checksum(self._address.key, checksum, data)
+                rows.append(Entry(seq, checksum, data))
+            append = Append(
+                address=self._address,
+                token=self._token,
+                old_length=self._length,
+                length=self._length + len(rows),
+                checksum=checksum,
+                summary=None if summary is None else with_checksum(summary),
+                entries=rows,
+                updated=time.time(),
+                state=None if change is None else change.state,
+                opened=[] if change is None else [ItemRow.of(item) for item in change.opened],
+                settled=[] if change is None else [key_of(encode(item_id)) for item_id in change.settled],
+            )
             self._store.append(self._name, append)
-            self._length = length
+            self._length = append.length
             self._checksum = checksum
             self.entries += added
 
-    def release(self) -> None:
-        self._store.release(self._key, self._token)
 
-    def delete(self) -> None:
-        self._store.delete(self._name, self._key, self._token)
+class _Locker(Locker):
+    def __init__(self, store: LeasedStore) -> None:
+        self._store = store
+        self._owner = new_id()
+
+    def exchange(self, asking: Sequence[Ticket], leaving: Collection[int]) -> Exchange:
+        return self._store.exchange(self._owner, asking, leaving)
+
+    def standings(self) -> list[Standing]:
+        return self._store.standings()
+
+    def close(self) -> None:
+        self._store.dismiss(self._owner)
 
 
 def _next_checksum(key: bytes, previous: int, data: bytes) -> int:
     return zlib.crc32(data, zlib.crc32(key, previous))
-
-
-def _with_checksum(summary: bytes) -> bytes:
-    """A summary as it is stored. That of a new record, four zero bytes, is the empty one."""
-    return zlib.crc32(summary).to_bytes(4, "big") + summary
 
 
 def _find_damage(key: bytes, head: Head, rows: list[Entry]) -> str | None:
@@ -262,32 +352,3 @@ def _find_damage(key: bytes, head: Head, rows: list[Entry]) -> str | None:
     if checksum != head.checksum:
         return "fails its checksum"
     return None
-
-
-# The lock is held across a fork, so that the three hooks see the same stores.
-_stores_lock = threading.Lock()
-_stores: weakref.WeakSet[LeasedStore] = weakref.WeakSet()
-_forking: list[LeasedStore] = []
-
-
-def _before_fork() -> None:
-    _stores_lock.acquire()
-    for store in list(_stores):
-        store.before_fork()
-        _forking.append(store)
-
-
-def _after_fork_in_parent() -> None:
-    while _forking:
-        _forking.pop().after_fork_in_parent()
-    _stores_lock.release()
-
-
-def _after_fork_in_child() -> None:
-    while _forking:
-        _forking.pop().after_fork_in_child()
-    _stores_lock.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

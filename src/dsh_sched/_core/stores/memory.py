@@ -72,8 +72,7 @@ class _Record:
         return sorted((item for item in waiting if item.listed in listed), key=_age_of)
 
     def age(self) -> RecordAge:
-        active = max([self.updated, *(answer.at for answer in self.answers.values())])
-        return RecordAge(self.scope, self.name, self.state, self.created, active, self.holder is not None)
+        return RecordAge(self.scope, self.name, self.state, self.created, self.updated, self.holder is not None)
 
 
 def _age_of(item: Item) -> tuple[float, str]:
@@ -160,6 +159,7 @@ class MemoryStore(RunStore):
             now = time.time()
             if record.takes_answer(item_id, now):
                 record.answers[item_id] = StoredAnswer(item_id, answer, by, now)
+                record.updated = now
                 return True
             standing = record.answers.get(item_id)
             if standing is None or standing.answer != answer:

@@ -1,185 +1,159 @@
 """Records in PostgreSQL, which many machines may share.
 
-Every operation is one statement that commits by itself, and those that write have short answers. So a client that
-is frozen never holds a row's lock. Leases are on the server's clock. A holder shows that it is alive by an advisory
-lock on its id, which the server frees when the connection ends.
+Every operation is one transaction that is sent whole, and those that write have short answers. So a client that is
+frozen holds no lock. Each transaction brings its own settings, so that it works through a pooler and leaves nothing on
+the session. Leases are on the server's clock.
+
+A holder that is connected to the server itself also shows a sign of life, which `postgres_schema` describes. Through a
+pooler no session is its own, so there the lease alone decides.
 """
 
-import contextlib
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+import json
+import math
+import time
+from collections.abc import Collection, Mapping, Sequence
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from .database import FORMAT_VERSION, Address, Append, Database, Entry, Head
+from .database import FORMAT_VERSION, Append, Database, Mode, Rows, Statement
 from .interface import StoreError
+from .locks import Exchange, Ticket
+from .migration import migrate, statements_of
+from .postgres_connection import Connection, SilenceError, options_of
+from .postgres_schema import FORMAT_1, FORMAT_2
 
-# A connection that leads nowhere fails in about ten seconds. The URL may say otherwise.
-_CONNECTION_DEFAULTS = {
-    "connect_timeout": "10",
-    "tcp_user_timeout": "10000",
-    "keepalives_idle": "5",
-    "keepalives_interval": "2",
-    "keepalives_count": "3",
-    "fallback_application_name": "dsh-sched",
+_BULK_PATIENCE = 6  # Times that of the other connections.
+_MIGRATION_SECONDS = 600.0
+_LONGEST_KEEPALIVE = 32_767  # The seconds that Linux allows.
+_REST_SECONDS = 1.0  # After a connection has timed out, so that those who are in line do not each wait as long.
+
+
+def _settings(**values: str) -> Statement:
+    return "SELECT " + ", ".join(f"set_config('{name}', {value}, true)" for name, value in values.items()), {}
+
+
+# The statements are written for certain indexes, which must be used even if the tables have no statistics yet.
+_OFF = "'off'"
+_PLANS = {"jit": _OFF, "enable_seqscan": _OFF, "enable_bitmapscan": _OFF}
+_SYNC = "replace(current_setting('synchronous_commit'), 'off', 'on')"
+_SETTINGS: dict[Mode, Statement] = {
+    "read": _settings(**_PLANS, enable_sort=_OFF, enable_hashjoin=_OFF, enable_mergejoin=_OFF),
+    "write": _settings(**_PLANS, lock_timeout="'5s'", synchronous_commit=_OFF),
+    "sync": _settings(**_PLANS, lock_timeout="'5s'", synchronous_commit=_SYNC),
 }
+_BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED", {})
+_COMMIT: Statement = ("COMMIT", {})
+_DEAD = "(SELECT dsh_sched_holders(false))::bigint[]"
 
-# The lock is shared, since the server may not yet have noticed the end of this holder's last connection.
-# Without sequential scans, a plan that was made while the tables were small stays good.
-_START_SESSION = """
-    SET default_transaction_isolation = 'read committed';
-    SET lock_timeout = '10s';
-    SET enable_seqscan = off;
-    SET jit = off;
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off';
-    SELECT pg_advisory_lock_shared({holder})
-"""
-
-_SETUP = f"""
-    SELECT pg_advisory_xact_lock({int.from_bytes(b"dshSetup", "big")});
-    CREATE TABLE dsh_sched_format (version integer NOT NULL);
-    INSERT INTO dsh_sched_format VALUES ({FORMAT_VERSION});
-    CREATE TABLE dsh_sched_runs (
-        id bigint GENERATED ALWAYS AS IDENTITY,
-        key bytea PRIMARY KEY,
-        scope_key bytea NOT NULL,
-        token bigint,
-        holder bigint,
-        renewed timestamptz,
-        expires timestamptz,
-        length bigint NOT NULL DEFAULT 0,
-        checksum bigint NOT NULL DEFAULT 0,
-        scope bytea NOT NULL,
-        name bytea NOT NULL,
-        summary bytea NOT NULL DEFAULT decode('00000000', 'hex')
-    );
-    CREATE INDEX dsh_sched_runs_by_scope ON dsh_sched_runs (scope_key, id);
-    CREATE TABLE dsh_sched_entries (
-        key bytea NOT NULL,
-        seq bigint NOT NULL,
-        checksum bigint NOT NULL,
-        data bytea NOT NULL,
-        PRIMARY KEY (key, seq)
-    )
-"""
-
-# A restart of the server frees every advisory lock, so a lease from before it is simply honoured.
-_IS_HELD = """(holder IS NOT NULL AND expires > now() AND (renewed < pg_postmaster_start_time() OR holder IN (
-    SELECT (classid::bigint << 32) | objid::bigint FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1
-)))"""
-_EXPIRY = "now() + make_interval(secs => %(lease)s)"
-_HAS_TOKEN = "key = ANY(%(keys)b) AND token = ANY(%(tokens)b::bigint[])"
-
-_APPEND = """
-    WITH applied AS (
-        UPDATE dsh_sched_runs AS run
-        SET length = new.length, checksum = new.checksum, summary = coalesce(new.summary, run.summary)
-        FROM unnest(
-            %(key)b::bytea[], %(token)b::bigint[], %(old_length)b::bigint[], %(length)b::bigint[],
-            %(checksum)b::bigint[], %(summary)b::bytea[]
-        ) AS new (key, token, old_length, length, checksum, summary)
-        WHERE run.key = ANY(%(key)b::bytea[])
-            AND run.key = new.key AND run.token = new.token AND run.length = new.old_length
-        RETURNING run.key, run.token
-    ), added AS (
-        INSERT INTO dsh_sched_entries
-        SELECT key, seq, checksum, data FROM unnest(
-            %(entry_key)b::bytea[], %(entry_seq)b::bigint[], %(entry_checksum)b::bigint[], %(entry_data)b::bytea[],
-            %(entry_token)b::bigint[]
-        ) AS entry (key, seq, checksum, data, token)
-        JOIN applied USING (key, token)
-    )
-    SELECT token FROM applied
-"""
+# The lock is shared, since the server may not yet have noticed the end of this holder's last connection. The server is
+# to end the session of a machine that is lost, but not before its lease is over.
+_SHOW_LIFE = f"""
+    SELECT pg_advisory_lock_shared(:holder), set_config('tcp_keepalives_idle', :seconds, false),
+        set_config('tcp_keepalives_interval', '1', false), set_config('tcp_keepalives_count', '3', false),
+        set_config('tcp_user_timeout', :milliseconds, false);
+    DELETE FROM dsh_sched_signs WHERE holder IN (
+        SELECT holder FROM dsh_sched_signs AS sign
+        WHERE started <> pg_postmaster_start_time() OR holder = ANY({_DEAD})
+            AND NOT EXISTS (SELECT FROM dsh_sched_records WHERE holder = sign.holder AND expires > now())
+            AND NOT EXISTS (SELECT FROM dsh_sched_owners WHERE holder = sign.holder)
+        FOR UPDATE SKIP LOCKED);
+    INSERT INTO dsh_sched_signs VALUES (:holder, pg_postmaster_start_time())
+    ON CONFLICT (holder) DO UPDATE SET started = excluded.started"""
 
 
 class PostgresDatabase(Database):
     exit_delay = 0.1  # The server must notice that the connection has ended.
+    is_held = f"(holder IS NOT NULL AND expires > now() AND holder <> ALL({_DEAD}))"
+    expiry = "now() + make_interval(secs => :lease)"
+    mode_of_holds = "sync"
+    unless_locked = "FOR UPDATE SKIP LOCKED"
 
-    def __init__(self, url: str, lease: float) -> None:
-        self._options = _CONNECTION_DEFAULTS | _parse(url)
+    def __init__(self, url: str, lease: float, *, holds: bool = True, patience: float = 1) -> None:
+        self._url = url
+        self._options = options_of(url)
         place = ":".join(self._options[part] for part in ("host", "port") if part in self._options)
         super().__init__(f"postgresql://{place}/{self._options.get('dbname', '')}", lease)
-        self._connection: psycopg.Connection[Any] | None = None
+        self._holds = holds
+        self._patience = patience
+        self._connection: Connection | None = None
+        self._resting_until = -math.inf
 
     def connect(self) -> None:
-        self._execute("SELECT 1")
+        self.transact("read", [])
 
-    def head(self, key: bytes) -> Head | None:
-        query = f"SELECT id, token, holder, length, checksum, {_IS_HELD} FROM dsh_sched_runs WHERE key = %(key)s"
-        rows = self._execute(query, key=key)
-        return Head(*rows[0]) if rows else None
+    def another(self, *, is_for_bulk: bool) -> Database:
+        return PostgresDatabase(self._url, self.lease, holds=False, patience=_BULK_PATIENCE if is_for_bulk else 1)
 
-    def create(self, address: Address, token: int) -> None:
-        self._execute(
-            "INSERT INTO dsh_sched_runs (key, scope_key, scope, name, token, holder, renewed, expires)"
-            f" VALUES (%(key)s, %(scope_key)s, %(scope)s, %(name)s, %(token)s, %(holder)s, now(), {_EXPIRY})"
-            " ON CONFLICT DO NOTHING",
-            **address._asdict(),
-            token=token,
-            holder=self.holder,
-            lease=self.lease,
-        )
+    def transact(self, mode: Mode, statements: Sequence[Statement]) -> list[Rows]:
+        self.check_open()
+        if time.monotonic() < self._resting_until:
+            raise self.error("is down or unavailable: a connection to it has just timed out")
+        # A connection may have ended unnoticed, as at a restart of the server, so an old one gets a second try.
+        may_retry = self._connection is not None
+        while True:
+            try:
+                if self._connection is None:
+                    self._connection = self._open()
+                whole = [_BEGIN, _SETTINGS[mode], *statements, _COMMIT]
+                return self._connection.execute(whole, self._connection.patience * self._patience)[2:-1]
+            except psycopg.Error as error:
+                failure = self._explain(error)
+                may_retry = may_retry and not isinstance(error, SilenceError)
+                if isinstance(error, psycopg.errors.ConnectionTimeout):
+                    self._resting_until = time.monotonic() + _REST_SECONDS
+                # The server may no longer be the primary.
+                is_broken = isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
+            if is_broken or self._connection is None or self._connection.is_closed:
+                self.close()
+            else:
+                may_retry = False
+            if not may_retry:
+                raise failure  # Outside the handler, since psycopg's error holds the connection and its password.
+            may_retry = False
 
-    def take(self, key: bytes, old_token: int | None, token: int) -> None:
-        self._execute(
-            f"UPDATE dsh_sched_runs SET token = %(token)s, holder = %(holder)s, renewed = now(), expires = {_EXPIRY}"
-            " WHERE key = %(key)s AND token IS NOT DISTINCT FROM %(old_token)s",
-            key=key,
-            old_token=old_token,
-            token=token,
-            holder=self.holder,
-            lease=self.lease,
-        )
-
-    def entries(self, key: bytes) -> list[Entry]:
-        query = "SELECT seq, checksum, data FROM dsh_sched_entries WHERE key = %(key)s ORDER BY seq"
-        return [Entry(key, *row) for row in self._execute(query, key=key)]
+    def show_life(self) -> None:
+        """The connection has done so since it was made."""
 
     def append(self, appends: Sequence[Append]) -> set[int]:
-        entries = [entry for append in appends for entry in append.entries]
-        rows = self._execute(
-            _APPEND,
-            key=[append.key for append in appends],
-            token=[append.token for append in appends],
-            old_length=[append.old_length for append in appends],
-            length=[append.length for append in appends],
-            checksum=[append.checksum for append in appends],
-            summary=[append.summary for append in appends],
-            entry_key=[entry.key for entry in entries],
-            entry_seq=[entry.seq for entry in entries],
-            entry_checksum=[entry.checksum for entry in entries],
-            entry_data=[entry.data for entry in entries],
-            entry_token=[append.token for append in appends for _ in append.entries],
-        )
-        return {token for (token,) in rows}
+        blob = bytearray()
 
-    def renew(self, tokens: dict[bytes, int]) -> None:
-        query = f"UPDATE dsh_sched_runs SET renewed = now(), expires = {_EXPIRY} WHERE {_HAS_TOKEN}"
-        self._execute(query, keys=list(tokens), tokens=list(tokens.values()), lease=self.lease)
+        def part(data: bytes | None) -> tuple[int, int] | None:
+            if data is None:
+                return None
+            blob.extend(data)
+            return len(blob) - len(data), len(data)
 
-    def release(self, tokens: dict[bytes, int]) -> None:
-        query = f"UPDATE dsh_sched_runs SET token = NULL, holder = NULL, expires = NULL WHERE {_HAS_TOKEN}"
-        self._execute(query, keys=list(tokens), tokens=list(tokens.values()))
+        described = [
+            {
+                "key": part(one.address.key),
+                "place": part(one.address.place),
+                "token": one.token,
+                "old_length": one.old_length,
+                "length": one.length,
+                "checksum": one.checksum,
+                "summary": part(one.summary),
+                "state": one.state,
+                "updated": one.updated,
+                "entries": [(row.seq, row.checksum, part(row.data)) for row in one.entries],
+                # One statement cannot change a row twice, so only the last item of an id is sent.
+                "opened": [(*map(part, row[:3]), *row[3:]) for row in {row.id: row for row in one.opened}.values()],
+                "settled": [part(id_key) for id_key in one.settled],
+            }
+            for one in appends
+        ]
+        values = {"appends": json.dumps(described), "blob": blob, "lease": self.lease}
+        return {token for (token,) in self._call("SELECT dsh_sched_append(:appends, :blob, :lease)", values)}
 
-    def delete(self, key: bytes, token: int) -> bool:
-        [(is_gone,)] = self._execute(
-            "WITH run AS (DELETE FROM dsh_sched_runs WHERE key = %(key)s AND token = %(token)s RETURNING key),"
-            " entries AS (DELETE FROM dsh_sched_entries WHERE key = %(key)s AND EXISTS (SELECT FROM run))"
-            " SELECT EXISTS (SELECT FROM run)",
-            key=key,
-            token=token,
-        )
-        return bool(is_gone)
+    def exchange(self, owner: int, turn: int, asking: Sequence[Ticket], leaving: Collection[int] | None) -> Exchange:
+        values = {"owner": owner, "holder": self.holder, "turn": turn, "lease": self.lease}
+        lists = {"asking": json.dumps(asking), "leaving": json.dumps(None if leaving is None else list(leaving))}
+        query = "SELECT * FROM dsh_sched_exchange(:owner, :holder, :turn, :lease, :asking, :leaving)"
+        [(term, needs)] = self._call(query, values | lists)
+        refused = {ticket.id: need for ticket, need in zip(asking, needs, strict=True) if need is not None}
+        return Exchange(refused, term, 0.75 * min(self.lease, _LONGEST_KEEPALIVE))
 
-    def summaries(self, scope_key: bytes) -> list[tuple[bytes, bytes, bool]]:
-        query = f"SELECT name, summary, {_IS_HELD} FROM dsh_sched_runs WHERE scope_key = %(scope_key)s ORDER BY id"
-        return self._execute(query, scope_key=scope_key)
-
-    def scopes(self) -> list[bytes]:
-        return [scope for (scope,) in self._execute("SELECT DISTINCT ON (scope_key) scope FROM dsh_sched_runs")]
+    def compact(self) -> None:
+        """The server's own vacuum reuses the space, and its log and backups are beyond our reach."""
 
     def close(self) -> None:
         if self._connection is not None:
@@ -190,76 +164,73 @@ class PostgresDatabase(Database):
         """The connection stays, since its end would say that this holder is dead."""
 
     def after_fork_in_child(self) -> None:
-        if self._connection is not None and not self._connection.closed:
-            # Closing says goodbye to the server, which would end the parent's session.
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), self._connection.fileno())
-        self.close()
+        if self._connection is not None:
+            self._connection.abandon()
+            self._connection = None
 
-    def _execute(self, query: str, **parameters: object) -> list[Any]:
-        self.check_open()
-        # A connection may have ended unnoticed, as at a restart of the server, so an old one gets a second try.
-        may_retry = self._connection is not None
-        while True:
-            try:
-                if self._connection is None:
-                    self._connection = self._open()
-                cursor = self._connection.execute(query, parameters, binary=True)
-                return cursor.fetchall() if cursor.rownumber is not None else []
-            except psycopg.Error as error:
-                failure = self._explain(error)
-            is_broken = self._connection is None or self._connection.closed
-            if is_broken:
-                self.close()
-            if not (is_broken and may_retry):
-                raise failure  # Outside the handler, since psycopg's error holds the connection and its password.
-            may_retry = False
+    def _call(self, query: str, values: Mapping[str, object]) -> Rows:
+        return self.transact("sync", [(query, values)])[0]
 
     def _explain(self, error: psycopg.Error) -> StoreError:
         detail = " ".join((error.diag.message_primary or str(error)).split())
-        if isinstance(error, psycopg.errors.DuplicateTable):
+        if isinstance(error, (psycopg.errors.DuplicateTable, psycopg.errors.DuplicateFunction)):
             return self.error(f"is not a dsh-sched store: {detail}")
         damage = (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn, psycopg.errors.DataCorrupted)
-        if isinstance(error, (*damage, psycopg.IntegrityError)):
+        if isinstance(error, (*damage, psycopg.errors.UndefinedFunction, psycopg.IntegrityError)):
             return self.error(f"is damaged: {detail}")
         if isinstance(error, psycopg.OperationalError):
             return self.error(f"is down or unavailable: {detail}")
         return self.error(f"cannot be used: {detail}")
 
-    def _open(self) -> psycopg.Connection[Any]:
-        connection = psycopg.connect(make_conninfo("", **self._options), autocommit=True)
+    def _open(self) -> Connection:
+        connection = Connection(self._options)
         try:
-            connection.execute(_START_SESSION.format(holder=self.holder))
-            if not _has_tables(connection):
-                try:
-                    connection.execute(_SETUP)
-                except psycopg.errors.DuplicateTable:
-                    if not _has_tables(connection):  # Otherwise another process has just made them.
-                        raise
-            [(version,)] = connection.execute("SELECT coalesce(max(version), 0) FROM dsh_sched_format")
-            self.check_version(version)
+            if self._version(connection, connection.patience) < FORMAT_VERSION:
+                self._migrate(connection)
+            if self._holds:
+                self._show_life_if_direct(connection)
         except BaseException:
             connection.close()
             raise
         return connection
 
-
-def _has_tables(connection: psycopg.Connection[Any]) -> bool:
-    [(table,)] = connection.execute("SELECT to_regclass('dsh_sched_format')")
-    return table is not None
-
-
-def _parse(url: str) -> dict[str, str]:
-    """The URL's options. Its faults are not quoted, since any part of a malformed one may be the password."""
-    before_last_at, _, _ = url.partition("://")[2].rpartition("@")
-    options: Mapping[str, object] | None = None
-    # After a stray @ or /, the rest of a password would pass for the host or the database, which messages name.
-    if "@" not in before_last_at and "/" not in before_last_at and "\0" not in url:
-        with contextlib.suppress(psycopg.Error, UnicodeError):
-            options = conninfo_to_dict(url)
-    if options is None:
-        raise StoreError(
-            "the store's URL is malformed; write postgresql://user:password@host:port/database,"
-            " with any @, / or % within a part as %40, %2F or %25"
+    def _version(self, connection: Connection, patience: float) -> int:
+        """The store's format, which is 0 if there is no store yet."""
+        # Unlike to_regclass, a query of the catalogue sees a table that was made while this transaction waited.
+        exists = (
+            "SELECT FROM pg_tables WHERE tablename = 'dsh_sched_format' AND schemaname = ANY(current_schemas(false))"
         )
-    return {name: str(value) for name, value in options.items()}
+        if connection.execute([(exists, {})], patience) == [[]]:
+            return 0
+        [[(version,)]] = connection.execute([("SELECT coalesce(max(version), 0) FROM dsh_sched_format", {})], patience)
+        self.check_version(version)
+        return int(version)
+
+    def _migrate(self, connection: Connection) -> None:
+        """One transaction, which others wait for. The server undoes it if this process dies or freezes midway."""
+
+        def execute(statements: Sequence[Statement]) -> list[Rows]:
+            return connection.execute(statements, _MIGRATION_SECONDS)
+
+        limits = _settings(
+            lock_timeout="'0'",
+            statement_timeout="'0'",
+            idle_in_transaction_session_timeout="'60s'",
+            synchronous_commit=_SYNC,
+        )
+        execute([_BEGIN, limits, (f"SELECT pg_advisory_xact_lock({int.from_bytes(b'dshSetup')})", {})])
+        version = self._version(connection, _MIGRATION_SECONDS)
+        if version < 1:
+            execute(statements_of(FORMAT_1))
+        if version < 2:
+            migrate(execute, "bytea")
+            execute([(statement, {}) for statement in FORMAT_2])
+        execute([_COMMIT])
+
+    def _show_life_if_direct(self, connection: Connection) -> None:
+        [[(pid,)]] = connection.execute([("SELECT pg_backend_pid()", {})], connection.patience)
+        script = _SHOW_LIFE if pid == connection.announced_pid else "DELETE FROM dsh_sched_signs WHERE holder = :holder"
+        seconds = min(math.ceil(self.lease), _LONGEST_KEEPALIVE)
+        values = {"holder": self.holder, "seconds": str(seconds), "milliseconds": str(1000 * (seconds + 3))}
+        statements = [(query, values) for query, _ in statements_of(script)]
+        connection.execute([_BEGIN, _SETTINGS["write"], *statements, _COMMIT], connection.patience)

@@ -7,18 +7,23 @@ import sqlite3
 import stat
 import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
-from .database import FORMAT_VERSION, Address, Append, Database, Entry, Head
+from . import sqlite_locks
+from .database import FORMAT_VERSION, Append, Database, Mode, Rows, Statement
 from .holder_files import HolderFiles
+from .index import ENDED
 from .interface import StoreError
+from .locks import Exchange, Ticket
+from .migration import MESSAGE_FOR_FORMAT_1, migrate
 
 T = TypeVar("T")
 
 LOCK_TIMEOUT = 10.0
+_LONG_WORK_TIMEOUT = 600.0  # While another connection says that it migrates or compacts the file.
 _APPLICATION_ID = int.from_bytes(b"dshR", "big")
-_SETUP = [
+_FORMAT_1 = [
     """CREATE TABLE dsh_sched_runs (
         id INTEGER PRIMARY KEY,
         key BLOB NOT NULL UNIQUE,
@@ -41,8 +46,25 @@ _SETUP = [
         PRIMARY KEY (key, seq)
     )""",
     f"PRAGMA application_id = {_APPLICATION_ID}",
+]
+_FORMAT_2 = [
+    "CREATE VIEW dsh_sched_runs AS SELECT * FROM dsh_sched_records",
+    *(
+        f"CREATE TRIGGER dsh_sched_refuse_{action} INSTEAD OF {action} ON dsh_sched_runs"
+        # A worker of format 1 puts "the store ... is damaged: " before any message.
+        f" BEGIN SELECT RAISE(ABORT, 'only in the eyes of this release; {MESSAGE_FOR_FORMAT_1}'); END"
+        for action in ("insert", "update", "delete")
+    ),
     f"PRAGMA user_version = {FORMAT_VERSION}",
 ]
+_OPEN_ITEM = """
+    INSERT INTO dsh_sched_items (key, place, id_key, id, shown, asked_at, expires_at, listed, due)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
+    ON CONFLICT (id_key, key) DO UPDATE SET
+        is_open = 1, shown = excluded.shown, asked_at = excluded.asked_at, expires_at = excluded.expires_at,
+        listed = CASE WHEN answered_at IS NULL THEN excluded.listed ELSE 0 END,
+        due = coalesce(answered_at - 1e10, excluded.due)"""
+_SETTLE = "UPDATE dsh_sched_items SET is_open = 0, listed = 0, due = NULL, shown = x'' WHERE key = ? AND is_open = 1"
 
 # Closing any descriptor of a file drops all of the process's SQLite locks on it. So no thread may connect to a new
 # file before the thread that made it has closed its descriptor.
@@ -50,15 +72,20 @@ _creating = threading.Lock()
 
 
 class SqliteDatabase(Database):
-    def __init__(self, path: str, lease: float) -> None:
+    is_held = "(holder IS NOT NULL AND dsh_sched_is_live(holder, expires))"
+    expiry = "dsh_sched_now() + :lease"
+    mode_of_holds = "write"  # What loses a hold, a crash of the machine, ends every holder.
+
+    def __init__(self, path: str, lease: float, file: os.stat_result | None = None) -> None:
         super().__init__(path, lease)
         self._path = os.path.realpath(path)
         companions = ("", "-wal", "-shm", "-journal", "-holder-*", "-lock*")
         self.file_patterns = (os.path.abspath(path), *(glob.escape(self._path) + ending for ending in companions))
         self._holders = HolderFiles(self._path)
-        self._file: os.stat_result | None = None
+        self._file = file
         self._connection: sqlite3.Connection | None = None
         self._syncs: bool | None = None
+        self._alive: dict[int, bool] = {}  # What this transaction has found out about holders.
 
     def connect(self) -> None:
         try:
@@ -71,85 +98,50 @@ class SqliteDatabase(Database):
             raise self.error("is not a file")
         self._use(lambda connection: None)
 
-    def head(self, key: bytes) -> Head | None:
-        rows = self._select(
-            "SELECT id, token, holder, length, checksum, expires FROM dsh_sched_runs WHERE key = ?", key
-        )
-        if not rows:
-            return None
-        number, token, holder, length, checksum, expires = rows[0]
-        return Head(number, token, holder, length, checksum, self._is_live(holder, expires))
+    def another(self, *, is_for_bulk: bool) -> Database:
+        other = SqliteDatabase(self._path, self.lease, self._file)
+        other.label = self.label
+        return other
 
-    def create(self, address: Address, token: int) -> None:
-        def create(connection: sqlite3.Connection) -> None:
-            self._holders.announce(self.holder)
-            connection.execute(
-                "INSERT OR IGNORE INTO dsh_sched_runs (key, scope_key, scope, name, token, holder, expires)"
-                " VALUES (?, ?, ?, ?, ?, ?, ?)",
-                (*address, token, self.holder, self._expiry()),
-            )
+    def transact(self, mode: Mode, statements: Sequence[Statement]) -> list[Rows]:
+        if mode == "read":
+            return self._use(lambda connection: _execute(connection, statements))
+        return self._write(lambda connection: _execute(connection, statements), sync=mode == "sync")
 
-        self._write(create, sync=False)
-
-    def take(self, key: bytes, old_token: int | None, token: int) -> None:
-        def take(connection: sqlite3.Connection) -> None:
-            self._holders.announce(self.holder)
-            connection.execute(
-                "UPDATE dsh_sched_runs SET token = ?, holder = ?, expires = ? WHERE key = ? AND token IS ?",
-                (token, self.holder, self._expiry(), key, old_token),
-            )
-
-        self._write(take, sync=False)
-
-    def entries(self, key: bytes) -> list[Entry]:
-        query = "SELECT seq, checksum, data FROM dsh_sched_entries WHERE key = ? ORDER BY seq"
-        return [Entry(key, seq, checksum, self._bytes(data)) for seq, checksum, data in self._select(query, key)]
+    def show_life(self) -> None:
+        if not self._holders.has_announced:
+            self._write(lambda connection: self._holders.announce(self.holder), sync=False)
 
     def append(self, appends: Sequence[Append]) -> set[int]:
-        def append(connection: sqlite3.Connection) -> set[int]:
-            applied = set()
-            for one in appends:
-                changed = connection.execute(
-                    "UPDATE dsh_sched_runs SET length = ?, checksum = ?, summary = coalesce(?, summary)"
-                    " WHERE key = ? AND token = ? AND length = ?",
-                    (one.length, one.checksum, one.summary, one.key, one.token, one.old_length),
-                )
-                if changed.rowcount:
-                    connection.executemany("INSERT INTO dsh_sched_entries VALUES (?, ?, ?, ?)", one.entries)
-                    applied.add(one.token)
-            return applied
+        return self._write(lambda connection: {one.token for one in appends if _append(connection, one)}, sync=True)
 
-        return self._write(append, sync=True)
+    def exchange(self, owner: int, turn: int, asking: Sequence[Ticket], leaving: Collection[int] | None) -> Exchange:
+        def exchange(connection: sqlite3.Connection) -> Exchange:
+            whose = (owner, self.holder, self.lease)
+            return sqlite_locks.exchange(connection, whose, asking, leaving, self._holders.is_alive)
 
-    def renew(self, tokens: dict[bytes, int]) -> None:
-        def renew(connection: sqlite3.Connection) -> None:
-            rows = [(self._expiry(), key, token) for key, token in tokens.items()]
-            connection.executemany("UPDATE dsh_sched_runs SET expires = ? WHERE key = ? AND token = ?", rows)
+        self.show_life()
+        return self._write(exchange, sync=False)
 
-        self._write(renew, sync=False)
+    def compact(self) -> None:
+        """Only writing the file anew will do. Even ``secure_delete`` leaves the copies of rows that have been moved."""
 
-    def release(self, tokens: dict[bytes, int]) -> None:
-        query = "UPDATE dsh_sched_runs SET token = NULL, holder = NULL, expires = NULL WHERE key = ? AND token = ?"
-        self._write(lambda connection: connection.executemany(query, tokens.items()).rowcount, sync=False)
+        def vacuum(connection: sqlite3.Connection) -> None:
+            with self._holders.long_work():
+                self._set_syncs(connection, True)
+                connection.execute("VACUUM")
 
-    def delete(self, key: bytes, token: int) -> bool:
-        def delete(connection: sqlite3.Connection) -> bool:
-            changed = connection.execute("DELETE FROM dsh_sched_runs WHERE key = ? AND token = ?", (key, token))
-            if changed.rowcount:
-                connection.execute("DELETE FROM dsh_sched_entries WHERE key = ?", (key,))
-            return bool(changed.rowcount)
+        def empty_log(connection: sqlite3.Connection) -> bool:
+            with self._holders.long_work():
+                [(is_busy, _, _)] = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            return not is_busy
 
-        return self._write(delete, sync=True)
-
-    def summaries(self, scope_key: bytes) -> list[tuple[bytes, bytes, bool]]:
-        query = "SELECT name, summary, holder, expires FROM dsh_sched_runs WHERE scope_key = ? ORDER BY id"
-        return [
-            (self._bytes(name), self._bytes(summary), self._is_live(holder, expires))
-            for name, summary, holder, expires in self._select(query, scope_key)
-        ]
-
-    def scopes(self) -> list[bytes]:
-        return [self._bytes(scope) for (scope,) in self._select("SELECT scope FROM dsh_sched_runs GROUP BY scope_key")]
+        self._use(vacuum)
+        deadline = time.monotonic() + LOCK_TIMEOUT
+        while not self._use(empty_log):
+            if time.monotonic() > deadline and not self._holders.is_long_work_under_way():
+                raise self.error("has erased the records, but a reader keeps their bytes in its log; purge again")
+            time.sleep(0.002)
 
     def close(self) -> None:
         self._disconnect()
@@ -162,42 +154,34 @@ class SqliteDatabase(Database):
     def after_fork_in_child(self) -> None:
         self._holders.close(remove=False)
 
-    def _expiry(self) -> float:
-        return time.time() + self.lease
-
     def _is_live(self, holder: object, expires: object) -> bool:
-        if not isinstance(holder, int) or not isinstance(expires, float):
+        if not isinstance(holder, int) or not isinstance(expires, float) or expires <= time.time():
             return False
-        return expires > time.time() and self._holders.is_alive(holder)
-
-    def _bytes(self, value: object) -> bytes:
-        """SQLite does not enforce a column's type."""
-        if not isinstance(value, bytes):
-            raise self.error(f"is damaged: it has a value of type {type(value).__name__} in place of bytes")
-        return value
-
-    def _select(self, query: str, *parameters: object) -> list[Any]:
-        return self._use(lambda connection: connection.execute(query, parameters).fetchall())
+        if holder not in self._alive:
+            self._alive[holder] = self._holders.is_alive(holder)
+        return self._alive[holder]
 
     def _write(self, work: Callable[[sqlite3.Connection], T], *, sync: bool) -> T:
-        """One transaction. Holds need no ``sync``, since what loses them, a crash of the machine, ends every holder."""
-
         def write(connection: sqlite3.Connection) -> T:
-            if sync != self._syncs:
-                connection.execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
-                self._syncs = sync
+            self._set_syncs(connection, sync)
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
                 return work(connection)
 
         return self._use(write)
 
+    def _set_syncs(self, connection: sqlite3.Connection, sync: bool) -> None:
+        if sync != self._syncs:
+            connection.execute("PRAGMA synchronous = FULL" if sync else "PRAGMA synchronous = NORMAL")
+            self._syncs = sync
+
     def _use(self, work: Callable[[sqlite3.Connection], T]) -> T:
         self.check_open()
         # SQLite's own waiting backs off so far that a busy process starves the others, and some locks get none of it.
-        deadline = time.monotonic() + LOCK_TIMEOUT
+        began = waiting_since = time.monotonic()
         while True:
             try:
+                self._alive.clear()
                 self._check_same_file()
                 if self._connection is None:
                     self._connection = self._open()
@@ -208,7 +192,10 @@ class SqliteDatabase(Database):
                 raise self.error("is damaged: its schema is not text") from None
             except (sqlite3.Error, OverflowError) as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-                if code not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL) or time.monotonic() > deadline:
+                now = time.monotonic()
+                if LOCK_TIMEOUT / 2 < now - began < _LONG_WORK_TIMEOUT and self._holders.is_long_work_under_way():
+                    waiting_since = now
+                if code not in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL) or now > waiting_since + LOCK_TIMEOUT:
                     self._disconnect()
                     raise self._explain(code, error) from None
             time.sleep(0.001)
@@ -234,35 +221,45 @@ class SqliteDatabase(Database):
         connection = sqlite3.connect(self._path, timeout=0, isolation_level=None, check_same_thread=False)
         try:
             # Nothing is changed in a file that is not ours.
-            is_new = self._check_format(connection)
+            version = self._check_format(connection)
             self._make_private()
             if connection.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
                 raise self.error("is on a file system that cannot keep SQLite's write-ahead log")
             connection.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync does not reach the disk.
-            if is_new:
-                with connection:
-                    connection.execute("BEGIN IMMEDIATE")
-                    if self._check_format(connection):
-                        for statement in _SETUP:
-                            connection.execute(statement)
+            connection.execute("PRAGMA secure_delete = ON")
+            connection.create_function("dsh_sched_is_live", 2, self._is_live)
+            connection.create_function("dsh_sched_now", 0, time.time)
+            if version < FORMAT_VERSION:
+                self._migrate(connection)
         except BaseException:
             connection.close()
             raise
         self._syncs = None
         return connection
 
-    def _check_format(self, connection: sqlite3.Connection) -> bool:
-        """Returns whether the database is empty, and raises unless it is that or ours."""
+    def _migrate(self, connection: sqlite3.Connection) -> None:
+        """One transaction, so that a process that is killed midway leaves the old format, and another does it all."""
+        connection.execute("BEGIN IMMEDIATE")
+        with self._holders.long_work(), connection:
+            version = self._check_format(connection)
+            if version < 1:
+                _execute(connection, [(statement, {}) for statement in _FORMAT_1])
+            if version < 2:
+                migrate(lambda statements: _execute(connection, statements), "BLOB")
+                _execute(connection, [(statement, {}) for statement in _FORMAT_2])
+
+    def _check_format(self, connection: sqlite3.Connection) -> int:
+        """Returns the version, which is 0 for an empty database, and raises unless the database is that or ours."""
         [(application, version, tables)] = connection.execute(
             "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
             " FROM pragma_application_id, pragma_user_version"
         )
         if not (application or version or tables):
-            return True
+            return 0
         if application != _APPLICATION_ID:
             raise self.error("is not a dsh-sched store, but another program's database; give it a file of its own")
         self.check_version(version)
-        return False
+        return int(version)
 
     def _make_private(self) -> None:
         """SQLite gives the database's mode to the files that it makes later."""
@@ -276,3 +273,26 @@ class SqliteDatabase(Database):
         if self._connection is not None:
             self._connection.close()
             self._connection = None
+
+
+def _execute(connection: sqlite3.Connection, statements: Sequence[Statement]) -> list[Rows]:
+    return [connection.execute(query, values).fetchall() for query, values in statements]
+
+
+def _append(connection: sqlite3.Connection, one: Append) -> bool:
+    key, place = one.address.key, one.address.place
+    changed = connection.execute(
+        "UPDATE dsh_sched_records SET length = ?, checksum = ?, summary = coalesce(?, summary), updated = ?,"
+        " state = coalesce(?, state) WHERE key = ? AND token = ? AND length = ?",
+        (one.length, one.checksum, one.summary, one.updated, one.state, key, one.token, one.old_length),
+    )
+    if not changed.rowcount:
+        return False
+    connection.executemany("INSERT INTO dsh_sched_entries VALUES (?, ?, ?, ?)", [(key, *row) for row in one.entries])
+    if one.opened:
+        connection.executemany(_OPEN_ITEM, [(key, place, *row, row.expires_at) for row in one.opened])
+    if one.state in ENDED:
+        connection.execute(_SETTLE, (key,))
+    elif one.settled:
+        connection.executemany(f"{_SETTLE} AND id_key = ?", [(key, id_key) for id_key in one.settled])
+    return True

@@ -1,11 +1,11 @@
 """The checks of a store's index: listing, the inbox, answers and purging."""
 
-import concurrent.futures
 import contextlib
+import functools
+import itertools
 import json
 import os
 import signal
-import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -13,7 +13,7 @@ from typing import Any
 
 from ..index import IndexChange, Item, StoredState
 from ..interface import AnswerConflictError, RunBusyError, RunFencedError, RunHold, RunStore
-from .trial import PATIENCE, Trial, expect, found, raises
+from .trial import Trial, expect, found, race, raises
 
 
 def _leave_run(trial: Trial, name: str, *below: str, state: StoredState = "suspended", items: Any = ()) -> None:
@@ -175,23 +175,18 @@ def _racing_answers_and_expiries_agree_on_one_winner(trial: Trial) -> None:
     ids = [str(number) for number in range(20)]
     hold = trial.hold_run()
     hold.commit([], None, IndexChange("suspended", [_item(item_id) for item_id in ids]))
-    start = threading.Barrier(3)
 
-    def race(answer: bytes | None, store: RunStore) -> list[tuple[str, bytes | None]]:
-        won: list[tuple[str, bytes | None]] = []
-        for item_id in ids:
-            start.wait(PATIENCE)
-            with contextlib.suppress(AnswerConflictError):
-                if answer is not None:
-                    store.answer(trial.path, item_id, answer)
-                if answer is not None or _answers(hold, {item_id: None})[item_id] is None:
-                    won.append((item_id, answer))
-        return won
+    def wins(item_id: str, answer: bytes | None, store: RunStore) -> bool:
+        if answer is None:
+            return _answers(hold, {item_id: None})[item_id] is None
+        with contextlib.suppress(AnswerConflictError):
+            return store.answer(trial.path, item_id, answer)
+        return False
 
-    with concurrent.futures.ThreadPoolExecutor(3) as threads:
-        results = threads.map(race, [b"yes", b"no", None], [trial.store, trial.other, trial.store])
-        winners = [winner for won in results for winner in won]
-    expect((len(winners), dict(winners)), (len(ids), _answers(hold)))
+    rivals = {b"yes": trial.store, b"no": trial.other, None: trial.store}
+    for item_id in ids:
+        outcomes = race([functools.partial(wins, item_id, *rival) for rival in rivals.items()])
+        expect(list(itertools.compress(rivals, outcomes)), [_answers(hold)[item_id]])
 
 
 def _a_purge_erases_every_kind_here_and_below(trial: Trial) -> None:

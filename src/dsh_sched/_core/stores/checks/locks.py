@@ -1,13 +1,12 @@
 """The checks of a store's locks."""
 
-import concurrent.futures
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
 import secrets
 import signal
-import threading
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -15,7 +14,7 @@ from typing import Any
 
 from ..interface import RunStore
 from ..locks import PAUSED_LEASES, QUIET_SECONDS, Locker, Ticket, Way
-from .trial import PATIENCE, Trial, answer_from, expect
+from .trial import PATIENCE, Trial, answer_from, expect, race
 
 _ranks = itertools.count(10)
 
@@ -119,24 +118,11 @@ def _closing_frees_an_owners_tickets(trial: Trial) -> None:
 
 
 def _racing_owners_never_pass_a_limit(trial: Trial) -> None:
-    inside: list[int] = []
-    peaks: list[int] = []
-    start = threading.Barrier(4)
-
-    def work(locker: Locker) -> None:
-        for _ in range(10):
-            ticket = _ticket(_way(trial.scope, "pool", 2, yields=False))
-            start.wait(PATIENCE)
-            if _ask(locker, ticket) == [None]:
-                inside.append(ticket.id)
-            if start.wait(PATIENCE) == 0:
-                peaks.append(len(inside))
-                inside.clear()
-            _ask(locker, leaving=[ticket])
-
-    with concurrent.futures.ThreadPoolExecutor(4) as threads:
-        list(threads.map(work, [_locker(trial, store) for store in [trial.store, trial.other] * 2]))
-    expect(peaks, [2] * 10)
+    lockers = [_locker(trial, store) for store in [trial.store, trial.other] * 2]
+    for number in range(10):
+        tickets = [_ticket(_way(trial.scope, f"pool {number}", 2, yields=False)) for _ in lockers]
+        outcomes = race([functools.partial(_ask, *pair) for pair in zip(lockers, tickets, strict=True)])
+        expect(outcomes.count([None]), 2)
 
 
 def _hold_and_wait(connect: Callable[[], RunStore], scope: str, pipe: Connection) -> None:

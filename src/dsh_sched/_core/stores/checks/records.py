@@ -2,15 +2,15 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import os
 import signal
-import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 from ..interface import RunBusyError, RunFencedError, RunHold, RunStore, RunSummary
-from .trial import PATIENCE, Trial, answer_from, expect, found, raises
+from .trial import Trial, answer_from, expect, found, race, raises
 
 
 def _a_record_is_made_only_on_request(trial: Trial) -> None:
@@ -119,19 +119,16 @@ def _closing_ends_its_holds_and_keeps_its_records(trial: Trial) -> None:
 
 
 def _one_of_many_racing_threads_wins(trial: Trial) -> None:
-    start = threading.Barrier(6)
-
-    def race(store: RunStore) -> RunHold | None:
-        start.wait(PATIENCE)
+    def take(store: RunStore) -> RunHold | None:
         with contextlib.suppress(RunBusyError):
             return trial.hold(store=store)
         return None
 
-    with concurrent.futures.ThreadPoolExecutor(6) as threads:
-        for _ in range(3):
-            winners = [hold for hold in threads.map(race, [trial.store, trial.other] * 3) if hold is not None]
-            expect(len(winners), 1)
-            winners[0].release()
+    for _ in range(3):
+        holds = race([functools.partial(take, store) for store in [trial.store, trial.other] * 3])
+        winners = [hold for hold in holds if hold is not None]
+        expect(len(winners), 1)
+        winners[0].release()
 
 
 def _appends_from_many_threads_are_all_kept(trial: Trial) -> None:

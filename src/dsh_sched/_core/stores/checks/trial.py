@@ -1,14 +1,19 @@
 """What every check of a store is given, and how it says what it expects."""
 
+import concurrent.futures
 import contextlib
 import json
 import multiprocessing
+import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
+from typing import TypeVar
 
 from ..interface import RunBusyError, RunHold, RunStore
+
+T = TypeVar("T")
 
 PATIENCE = 60.0  # For a process to start or answer, on a busy machine.
 
@@ -67,6 +72,18 @@ class Trial:
                     for record in store.summaries(scope):
                         with contextlib.suppress(RunBusyError):
                             found(store.hold(scope, record.name, create=False)).delete()
+
+
+def race(functions: Sequence[Callable[[], T]]) -> list[T]:
+    """Call them all at the same moment, each in a thread."""
+    start = threading.Barrier(len(functions))
+
+    def call(function: Callable[[], T]) -> T:
+        start.wait(PATIENCE)
+        return function()
+
+    with concurrent.futures.ThreadPoolExecutor(len(functions)) as threads:
+        return list(threads.map(call, functions))
 
 
 def answer_from(pipe: Connection) -> object:
