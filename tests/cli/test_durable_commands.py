@@ -124,7 +124,7 @@ def test_at_a_terminal_a_question_can_be_put_off_and_ctrl_c_loses_nothing(on_ter
     batch = write("b.json", [call("pay", amount=1), call("pay", amount=2), call("pay", amount=3)])
 
     def answer(terminal, amount, keys):
-        terminal.expect(rf"amount: {amount}\nAllow pay\? \[y/N/later\] $")
+        terminal.expect(rf"amount: {amount}\n(  │ .*\n)*Allow pay\? \[y/N/later\] $")
         terminal.type(keys)
 
     terminal = on_terminal("run", batch, "--run-id", "r", *flags)
@@ -157,7 +157,7 @@ def test_a_call_that_a_crash_cut_off_waits_for_a_decision(dsh, write, flags, ans
 def test_after_a_crash_the_question_still_shows_long_arguments_whole(dsh, on_terminal, write, flags):
     assert dsh("run", write("b.json", [call("ship", label="x" * 5000)]), "--run-id", "r", *flags).returncode == 9
     terminal = on_terminal("resume", "r", *flags)
-    terminal.expect(r'label: "x{5000}"\nRun it again.*Later\] $')
+    terminal.expect(r'label: "x{5000}"\n(  │ .*\n)*Run it again.*Later\] $')
     terminal.type("\n")
     assert terminal.finish() == 3
     assert effects() == ["ship"]
