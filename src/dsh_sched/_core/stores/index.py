@@ -91,6 +91,11 @@ class RecordAge(NamedTuple):
     is_held: bool
 
 
+def store_scope(kind: str, path: AgentPath) -> str:
+    """The scope, in a store, of an agent's records of one kind."""
+    return json.dumps([kind, *path])
+
+
 def path_of(scope: str) -> AgentPath | None:
     """The path of the agent that a scope belongs to, or `None` if the scope has another form."""
     try:

@@ -106,10 +106,12 @@ class RunStore(abc.ABC):
         state: ListedState | None = None,
         before: float | None = None,
         limit: int | None = None,
+        name: str | None = None,
     ) -> list[ListedRun]:
         """The agent's runs, oldest first, that are in ``state`` and were last updated ``before`` that time.
 
         Runs that are asked for as ``ready`` may come in another order, such as that in which they became so.
+        With ``name``, only the agent's own run of that name is listed.
         """
         raise self._lacks("runs", "list runs by their agents, states or times")
 

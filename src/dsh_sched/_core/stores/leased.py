@@ -103,8 +103,9 @@ class LeasedStore(RunStore):
         state: ListedState | None = None,
         before: float | None = None,
         limit: int | None = None,
+        name: str | None = None,
     ) -> list[ListedRun]:
-        return self._queries.run(lambda database: queries.list_runs(database, path, below, state, before, limit))
+        return self._queries.run(lambda database: queries.list_runs(database, path, below, state, before, limit, name))
 
     def inbox(self, path: AgentPath, *, limit: int, after: tuple[float, str] | None = None) -> list[FoundItem]:
         return self._queries.run(lambda database: queries.list_items(database, path, limit, after))

@@ -124,11 +124,13 @@ class MemoryStore(RunStore):
         state: ListedState | None = None,
         before: float | None = None,
         limit: int | None = None,
+        name: str | None = None,
     ) -> list[ListedRun]:
         found, now = [], time.time()
         with self._lock:
             for its_path, record in self._under(path):
-                if record.state is None or not (below or its_path == path):
+                is_wanted = (below or its_path == path) if name is None else (its_path, record.name) == (path, name)
+                if record.state is None or not is_wanted:
                     continue
                 is_due = not all(record.takes_answer(item_id, now) for item_id in record.open_ids)
                 its_state = listed_state(record.state, is_held=record.holder is not None, is_due=is_due)

@@ -18,7 +18,7 @@ A transaction that changes both a record and its items changes the record first,
 import time
 from collections.abc import Mapping
 
-from .database import LISTED, MAX_PATH_DEPTH, Database, Rows, Statement, as_list, encode, key_of, place_of
+from .database import LISTED, MAX_PATH_DEPTH, Address, Database, Rows, Statement, as_list, encode, key_of, place_of
 from .index import (
     ENDED,
     AgentPath,
@@ -31,6 +31,7 @@ from .index import (
     choose_for_purge,
     listed_state,
     path_of,
+    store_scope,
 )
 from .interface import conflict_error, held_error, no_item_error, with_own_answers
 from .lane import Lane
@@ -47,26 +48,39 @@ _STORE_ANSWER = """
 
 
 def list_runs(
-    database: Database, path: AgentPath, below: bool, state: ListedState | None, before: float | None, limit: int | None
+    database: Database,
+    path: AgentPath,
+    below: bool,
+    state: ListedState | None,
+    before: float | None,
+    limit: int | None,
+    name: str | None,
 ) -> list[ListedRun]:
     values = {**_range(path, below), "now": time.time(), "state": state, "before": before}
     values["limit"] = _ALL if limit is None else min(limit, _ALL)
     is_held = database.is_held
     is_due = "EXISTS (SELECT 1 FROM dsh_sched_items WHERE key = run.key AND due <= :now)"
-    if state == "ready":
+    if state == "ready" and name is None:
         items = _source(database, "dsh_sched_items", "due IS NOT NULL", "item", values)
         first = "SELECT id_key FROM dsh_sched_items WHERE key = item.key AND due IS NOT NULL ORDER BY due LIMIT 1"
         source, order = f"{items} CROSS JOIN dsh_sched_records AS run", "item.due"
         conditions = ["item.due <= :now", f"item.id_key = ({first})", "run.key = item.key", f"NOT {is_held}"]
         conditions.append(_is_within("item"))
     else:
-        source, order = _source(database, "dsh_sched_records", "TRUE", "run", values), "run.id"
-        conditions = [_is_within("run"), "state IS NOT NULL" if state in (None, "running") else "state = :state"]
-        if state == "running":
+        if name is not None:
+            values["key"] = Address.of(store_scope("run", path), name).key
+            source = "(SELECT * FROM dsh_sched_records WHERE key = :key LIMIT 1) AS run"
+        elif state == "running":
             source = "(SELECT * FROM dsh_sched_records WHERE holder >= 0 LIMIT :all) AS run"
-            conditions += [is_held, f"state NOT IN {ENDED}"]
-        elif state is not None and state not in ENDED:
-            conditions += [f"NOT {is_held}", f"NOT {is_due}"]
+        else:
+            source = _source(database, "dsh_sched_records", "TRUE", "run", values)
+        is_in_state = {
+            "any": "state IS NOT NULL",
+            "running": f"state NOT IN {ENDED} AND {is_held}",
+            "ready": f"state NOT IN {ENDED} AND NOT {is_held} AND {is_due}",
+            **dict.fromkeys(ENDED, "state = :state"),
+        }.get(state or "any", f"state = :state AND NOT {is_held} AND NOT {is_due}")
+        conditions, order = [_is_within("run"), is_in_state], "run.id"
     if before is not None:
         conditions.append("updated < :before")
     rows = database.select(
@@ -76,10 +90,10 @@ def list_runs(
     )
     runs = {}
     for key, scope, stored_name, stored_state, its_is_held, its_is_due, created, updated, summary in rows:
-        name = database.decode(stored_name)
+        its_name = database.decode(stored_name)
         its_state = state or listed_state(stored_state, is_held=its_is_held, is_due=its_is_due)
-        summary = database.checked_summary(name, summary)
-        runs[key] = ListedRun(_path(database, scope), name, its_state, created, updated, summary, [])
+        summary = database.checked_summary(its_name, summary)
+        runs[key] = ListedRun(_path(database, scope), its_name, its_state, created, updated, summary, [])
     _add_items(database, runs)
     return list(runs.values())
 

@@ -58,6 +58,7 @@ def _runs_are_listed_here_or_below_and_never_beside(trial: Trial) -> None:
     expect(_inbox(trial, "a"), ["1", "2", "8"])
     expect(_inbox(trial, "%"), ["9"])
     expect(_names(trial, limit=2), ["0", "1"])
+    expect([_names(trial, "a", name=name) for name in "012"], [[], ["1"], []])
 
 
 def _runs_are_listed_by_state_and_by_their_last_append(trial: Trial) -> None:
@@ -152,6 +153,7 @@ def _a_run_is_ready_until_its_answers_and_expiries_are_settled(trial: Trial) -> 
     expect([run.state for run in trial.other.runs(trial.path, below=True)], ["ready", "ready", "suspended"])
     expect(sorted(_names(trial, state="ready", limit=2)), ["answered", "expired"])
     expect((_names(trial, below=False, state="ready"), _names(trial, state="suspended")), (["answered"], ["waiting"]))
+    expect([_names(trial, state="ready", name=name) for name in ("answered", "waiting")], [["answered"], []])
     hold = trial.hold_run("answered")
     expect((_answers(hold), _names(trial, state="ready")), ({"a": b"yes", "b": b"yes"}, ["expired"]))
     hold.commit([], None, IndexChange("suspended", settled=["a", "b"]))
