@@ -1,7 +1,7 @@
 """Runs an agent's tool calls: fast, in a safe order, under policy, with an answer for every call."""
 
 from ._core.durable.answers import Answers, Resolve
-from ._core.durable.summary import RunInfo
+from ._core.durable.listing import RunInfo
 from ._core.pipeline.activity import Activity
 from ._core.pipeline.decisions import (
     Accept,
@@ -16,6 +16,7 @@ from ._core.pipeline.decisions import (
     Reject,
 )
 from ._core.pipeline.execution import ToolCall, ToolExecutionToken
+from ._core.pipeline.outcomes import Wait
 from ._core.pipeline.signal import AbortSignal
 from ._core.ptc.config import SandboxConfig
 from ._core.runtime.opening import open_trio_runtime as open_runtime
@@ -35,7 +36,7 @@ from ._core.schema.dsl import parameter_schema_spec_to_json_schema, validate_arg
 from ._core.schema.full import FullSchema
 from ._core.schema.subset import assert_object_json_schema, assert_supported_json_schema
 from ._core.schema.validate import Violation, validate_json_schema_value
-from ._core.stores.interface import RunBusyError
+from ._core.stores.interface import AnswerConflictError, RunBusyError
 from ._core.tools.cards import (
     DiffCallView,
     DiffResultView,
@@ -85,6 +86,7 @@ __all__ = [
     "Activity",
     "Agent",
     "Allow",
+    "AnswerConflictError",
     "Answers",
     "ApprovalOutcome",
     "ApprovalRequest",
@@ -152,6 +154,7 @@ __all__ = [
     "ToolSchema",
     "UserMessage",
     "Violation",
+    "Wait",
     "WebFetchResultView",
     "WebSearchResultView",
     "WebSource",

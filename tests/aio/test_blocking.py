@@ -105,10 +105,11 @@ def test_errors_come_out_as_themselves_and_leave_no_thread():
         runtime.execute(call("leave"))
 
 
-def test_blocking_inside_one_of_its_own_callbacks_fails_and_does_not_hang():
+def test_blocking_inside_one_of_its_own_callbacks_fails_and_does_not_hang(caplog):
     with open_blocking_runtime() as runtime:
         runtime.guard(lambda execution: runtime.execute(call("echo")))
-        assert "await ctx.scope" in runtime.execute(call("echo")).text
+        assert runtime.execute(call("echo")).is_error
+    assert "await ctx.scope" in caplog.text
 
 
 def test_it_works_where_a_loop_is_already_running():

@@ -10,7 +10,7 @@ import pytest
 
 import dsh_sched
 from aio.aio_support import Hang, call, codes, echo
-from dsh_sched import Accept, Ask, Claims, Deny, ToolCall, ToolError, ToolRunContext, UserMessage, aio, tool
+from dsh_sched import Accept, Ask, Claims, Deny, ToolCall, ToolError, ToolRunContext, UserMessage, aio, policies, tool
 from dsh_sched.aio import open_runtime
 
 pytestmark = pytest.mark.loops("asyncio", "uvloop")
@@ -46,7 +46,7 @@ async def test_its_scopes_are_the_core_s_own_and_it_starts_no_thread():
     assert list(map(type, things)) == [dsh_sched.Scope, dsh_sched.Agent, dsh_sched.Batch, dsh_sched.CallHandle]
 
 
-async def test_misuse_raises_what_the_core_raises():
+async def test_misuse_raises_what_the_core_raises(caplog):
     async def not_plain(execution):
         pass
 
@@ -72,7 +72,8 @@ async def test_misuse_raises_what_the_core_raises():
         with pytest.raises(RuntimeError, match="loop that opened"):
             await asyncio.to_thread(asyncio.run, runtime.execute(call("echo")))
         runtime.on("tools/pre-execute", lambda execution, next: None)
-        assert "must be an async function" in (await runtime.execute(call("echo"))).text
+        assert (await runtime.execute(call("echo"))).is_error
+        assert "must be an async function" in caplog.text
 
 
 async def test_an_exception_in_the_block_comes_out_as_itself():
@@ -305,6 +306,7 @@ async def test_a_body_fails_with_its_own_error():
 
     async with open_runtime() as runtime:
         runtime.register(fail)
+        policies.show_errors(runtime, RuntimeError)
         batch = await runtime.run_batch([call("fail", how="coded"), call("fail", how="cancelled")])
     assert codes(batch.results) == ["MINE", "Error: its task was cancelled, though the call was not"]
 

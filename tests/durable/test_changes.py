@@ -18,11 +18,11 @@ EARLIER = "may have had effects"
 
 async def test_nobody_is_asked_anew_about_a_tool_that_is_gone():
     bank = Bank()
-    await bank.run([call("a", ask=True)])
+    waiting = await bank.run([call("a", ask=True)])
     async with open_runtime(store=bank.store) as runtime:
         runtime.on("tools/pre-execute", ask_if_marked)
         batch = await runtime.agent("clerk").resume("r")
-    assert (codes(batch), batch.pending) == (["UNKNOWN_TOOL"], [])
+    assert (codes(batch), batch.pending) == (["SUSPENDED"], waiting.pending)
 
 
 @pytest.mark.parametrize("event", ["tools/pre-execute", "tools/execute"])
@@ -66,7 +66,10 @@ async def test_a_program_that_cannot_go_on_is_said_to_have_started(change):
     async with bank.clerk(mode="both" if change == "denied" else "native") as clerk:
         if change == "denied":
             clerk.on("tools/pre-execute", deny)
-        program, never_started = (await clerk.resume("r", allow(waiting))).results
+        batch = await clerk.resume("r", allow(waiting))
+        if change == "gone":
+            batch = await clerk.resume("r", {item.id: "rejected" for item in batch.pending})
+        program, never_started = batch.results
     assert EARLIER in program.text
     assert EARLIER in program.error.message
     assert EARLIER not in never_started.text
@@ -126,9 +129,9 @@ async def test_recorded_results_are_rebuilt_once_and_off_the_loop(monkeypatch):
         threads.append(threading.current_thread())
         return rebuild(data)
 
-    bank, threads, rebuild = Bank(), [], history._result_from_json
+    bank, threads, rebuild = Bank(), [], history.result_from_json
     waiting = await bank.run([call("a"), call("b", ask=True), call("c")])
-    monkeypatch.setattr(history, "_result_from_json", spy)
+    monkeypatch.setattr(history, "result_from_json", spy)
     await bank.resume(allow(waiting))
     assert len(threads) == 2
     assert threading.current_thread() not in threads

@@ -9,8 +9,8 @@ import anyio
 import pytest
 
 from dsh_sched import Accept, Resolve, RunBusyError, policies
-from dsh_sched._core.durable import run as run_module
-from dsh_sched.store import RunFencedError, StoreError
+from dsh_sched._core.durable import records
+from dsh_sched.store import MemoryStore, RunFencedError, StoreError
 from durable.durable_kit import Bank, SpiedStore, allow, call, codes, entries_of, store_with
 
 pytestmark = pytest.mark.loops
@@ -205,14 +205,20 @@ async def test_a_start_is_stored_before_its_body_and_an_outcome_before_its_commi
     assert (seen, stored()[-1], threading.current_thread() in threads) == (["started", "ended"], "committed", False)
 
 
-async def test_a_crashed_run_lists_its_call_in_flight():
-    bank = Bank(SpiedStore())
-    await bank.run([call("a", n=1)])
-    until_the_start = [entry for entries, _ in bank.store.appends for entry in entries][:4]
-    summary = next(summary for entries, summary in bank.store.appends if until_the_start[-1] in entries)
-    crashed = Bank(store_with(until_the_start, summary))
-    (run,) = await crashed.runs()
-    assert run.pending == (await crashed.resume()).pending != []
+@pytest.mark.parametrize("make_store", [MemoryStore, SpiedStore], ids=["with an index", "with summaries"])
+async def test_a_crashed_run_lists_its_call_in_flight(make_store):
+    async def crash(args, ctx):
+        assert [(run.state, run.pending) for run in await ctx.scope.runs()] == [("running", [])]
+        bank.store.close()
+        return "lost"
+
+    bank = Bank(make_store())
+    async with bank.clerk() as clerk:
+        clerk.register(bank.tool("crash", crash))
+        with pytest.raises(RunFencedError):
+            await clerk.run_batch([call("a", "crash", n=1)], run_id="r")
+    (run,) = await bank.runs()
+    assert run.pending == (await bank.resume()).pending != []
 
 
 @pytest.mark.parametrize("error", [StoreError("the store is down"), RunFencedError("fenced")])
@@ -251,7 +257,7 @@ async def test_past_the_limit_of_a_record_no_further_call_starts(monkeypatch):
     async def large(args, ctx):
         return "x" * 5_000
 
-    monkeypatch.setattr(run_module, "MAX_RECORD_BYTES", 5_000)
+    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 5_000)
     bank = Bank()
     async with bank.clerk() as clerk:
         clerk.register(bank.tool("large", large))
@@ -261,7 +267,7 @@ async def test_past_the_limit_of_a_record_no_further_call_starts(monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda entries: [entries[0].replace(b'"version":1', b'"version":2'), *entries[1:]], "newer dsh-sched"),
+        (lambda entries: [entries[0].replace(b'"version":2', b'"version":3'), *entries[1:]], "newer dsh-sched"),
         (lambda entries: [*entries[:2], b"{", *entries[3:]], "damaged at entry 3"),
         (lambda entries: [entries[0], *entries[2:]], "damaged at entry"),
     ],

@@ -1,10 +1,11 @@
 """Parking, suspension and answers."""
 
+import time
+
 import anyio
-import attrs
 import pytest
 
-from dsh_sched import AbortSignal, Accept, Reject, Resolve, RunBusyError, ToolCall, UserMessage
+from dsh_sched import AbortSignal, Accept, AnswerConflictError, Reject, Resolve, RunBusyError, ToolCall, UserMessage
 from dsh_sched.providers import openai_chat
 from durable.durable_kit import Bank, allow, call, codes, open_runtime
 
@@ -18,9 +19,11 @@ async def test_all_that_can_be_asked_is_asked_together_and_each_call_runs_and_co
     calls = [call("a"), call("b", ask=True), call("c"), call("d", ask=True), call("e", "exclusive", ask=True)]
     batch = await bank.run(calls)
     assert (batch.suspended, batch.aborted, codes(batch)) == (True, False, ["ok", *[SUSPENDED] * 4])
-    assert [pending.to_json() | {"id": ""} for pending in batch.pending] == [
-        {"id": "", "kind": "approval", "call_id": i, "name": "parallel", "arguments": {"ask": True}, "reason": "marked"}
-        for i in "bd"
+    asked = {"kind": "approval", "name": "parallel", "arguments": {"ask": True}, "reason": "marked", "run_id": "r"}
+    asked |= {"path": ["clerk"], "expires_at": None, "display_reason": None, "data": None}
+    assert [pending.to_json() for pending in batch.pending] == [
+        {"id": pending.id, "call_id": i, "asked_at": pytest.approx(time.time(), abs=60), **asked}
+        for pending, i in zip(batch.pending, "bd", strict=True)
     ]
     assert (sorted(bank.effects), bank.commits) == (["a", "c"], ["a"])
     assert [(run.run_id, run.state, run.pending) for run in await bank.runs()] == [("r", "suspended", batch.pending)]
@@ -60,7 +63,10 @@ async def test_what_is_not_answered_stays_pending_and_the_first_answer_stands():
         first = await clerk.run_batch([call("a", ask=True), call("b", ask=True)], run_id="r")
         a, b = first.pending
         assert (await clerk.resume("r", {b.id: Reject("too much")})).pending == [a]
-        batch = await clerk.resume("r", {a.id: "allowed-once", b.id: "allowed-once"})
+        with pytest.raises(AnswerConflictError, match="another answer") as caught:
+            await clerk.resume("r", {a.id: "allowed-once", b.id: "allowed-once"})
+        assert (caught.value.pending_id, bank.effects) == (b.id, [])
+        batch = await clerk.resume("r", {a.id: "allowed-once", b.id: Reject("too much")})
     assert (codes(batch), bank.effects, asked) == (["ok", "NOT_APPROVED"], ["a"], ["a", "b"])
     assert "too much" in batch.results[1].text
 
@@ -195,7 +201,9 @@ async def test_a_suspended_run_can_be_aborted_and_only_an_ended_one_discarded():
         batch = await clerk.abort_run("r")
         assert codes(batch) == ["ok", BEFORE, "ABORTED"]
         assert "had succeeded" in batch.results[2].text
-        assert (await clerk.resume("r", allow(suspended))).results == batch.results
+        with pytest.raises(AnswerConflictError, match="no longer waits"):
+            await clerk.resume("r", allow(suspended))
+        assert (await clerk.resume("r")).results == batch.results
         assert [(run.state, run.pending) for run in await clerk.runs()] == [("aborted", [])]
         await clerk.discard_run("r")
         assert await clerk.runs() == []
@@ -264,21 +272,6 @@ async def test_a_propagated_exception_parks_its_call_and_the_others_go_on():
         assert [(run.state, run.pending) for run in await clerk.runs()] == [("finished", []), ("suspended", [])]
         assert codes(await clerk.resume("r")) == ["ok", "ok"]
     assert (bank.effects, bank.keys[0] == bank.keys[2] != bank.keys[1]) == (["b"], True)
-
-
-@pytest.mark.parametrize(("change", "code"), [("gone", "UNKNOWN_TOOL"), ("schema", "TOOL_CHANGED"), ("wording", "ok")])
-async def test_a_tool_that_is_gone_or_changed_fails_its_own_call(change, code):
-    bank = Bank()
-    batch = await bank.run([call("a", "exclusive", ask=True), call("b")])
-    async with bank.clerk() as clerk:
-        if change == "gone":
-            clerk.restrict(deny=["exclusive"])
-        else:
-            extra = {"required": []} if change == "schema" else {"description": "New words."}
-            clerk.register(
-                attrs.evolve(bank.tool("exclusive", parameters={"type": "object", **extra}), description="x")
-            )
-        assert codes(await clerk.resume("r", allow(batch))) == [code, "ok"]
 
 
 async def test_activity_tells_of_each_suspended_call_once():

@@ -116,6 +116,7 @@ async def test_a_span_and_its_metric_follow_the_conventions(otel):
         "gen_ai.tool.description": "Twice a number.",
         "dsh_sched.call.uid": uids[0],
         "dsh_sched.agent.name": "chat-7",
+        "dsh_sched.agent.path": ("chat-7",),
     }
     assert [event.name for event in span.events] == ["dsh_sched.started", "dsh_sched.ended"]
     metric = otel.metric()

@@ -17,7 +17,7 @@ def test_a_call_is_requested_started_and_answered_with_exactly_these_fields(path
     header, *events = map(json.loads, path.read_text().splitlines())
     now, batch, uid = events[0]["time"], events[1]["data"]["batch"], events[1]["data"]["uid"]
     later = pytest.approx(now + 2, abs=1e-5)
-    identity, origin = {"callId": "a", "name": "echo", "uid": uid}, {"batch": batch, "agent": "main"}
+    identity, origin = {"callId": "a", "name": "echo", "uid": uid}, {"batch": batch, "agent": "main", "path": ["main"]}
     started = {**identity, **origin, "arguments": {"text": "hi", "seconds": 2}, "mode": "parallel"}
     outcome = {"isError": False, "content": [{"type": "text", "text": "hi"}], "startedAt": now, "endedAt": later}
     assert header == {"type": "log/header", "version": 1}
@@ -138,6 +138,7 @@ async def test_sub_calls_and_nested_calls_name_their_parent_and_end_before_it():
     assert (middle["rootCallId"], middle["parentCallId"], middle["parentUid"]) == ("p", "p", outer["uid"])
     assert (inner["rootCallId"], inner["parentCallId"], inner["parentUid"]) == ("p", "p:ptc:1", middle["uid"])
     shared = {"rootCallId", "parentCallId", "subCallId", "name", "arguments", "uid", "parentUid", "batch", "agent"}
+    shared.add("path")
     assert inner.keys() == shared | {"queuedAt", "mode"}
     assert answer.keys() == shared | {"isError", "content", "error", "meta", "startedAt", "endedAt"}
     assert all(answer[key] == inner[key] for key in shared)
@@ -147,7 +148,7 @@ async def test_sub_calls_and_nested_calls_name_their_parent_and_end_before_it():
 def test_an_approval_is_logged_with_its_question_and_answer(answer, code):
     run(events := [], [call("a", "gated", answer=answer)])
     _, started, asked, decided, _ = events
-    identity = {key: started["data"][key] for key in ("callId", "name", "uid", "batch", "agent")}
+    identity = {key: started["data"][key] for key in ("callId", "name", "uid", "batch", "agent", "path")}
     assert (asked["type"], asked["data"]) == ("approval/asked", {**identity, "reason": "it matters"})
     assert (decided["type"], decided["data"]) == ("approval/decided", {**identity, "outcome": answer})
     assert outcomes(events) == [("a", code)]
@@ -175,7 +176,7 @@ async def test_an_abort_is_logged_once_and_leaves_a_balanced_log(by_signal, auto
                 (signal.abort if by_signal else scope.cancel)()
     assert outcomes(events) == [("a", "ok"), ("b", "ABORTED"), ("c", "ABORTED_BEFORE_DISPATCH")]
     (abort,) = (event for event in events if event["type"] == "batch/aborted")
-    assert abort["data"] == {"batch": events[0]["data"]["batch"], "agent": "main"}
+    assert abort["data"] == {"batch": events[0]["data"]["batch"], "agent": "main", "path": ["main"]}
     assert abort["time"] - events[0]["time"] == pytest.approx(1, abs=1e-5)
 
 

@@ -245,3 +245,13 @@ async def test_a_subclass_of_a_scalar_is_given_as_that_scalar(annotation, value,
 
     result = await run_one(tool(give))
     assert repr(result.value) == repr(expected)
+
+
+async def test_a_secret_is_struck_from_a_progress_message():
+    @tool(secret=["card"])
+    async def pay(card: str, ctx: ToolRunContext) -> None:
+        ctx.progress(f"using {card}")
+
+    heard = []
+    await run_one(pay, {"card": CARD}, lambda runtime: runtime.on("tools/activity", heard.append))
+    assert [activity.message for activity in heard if activity.kind == "progress"] == ["using **********"]

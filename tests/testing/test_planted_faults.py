@@ -10,9 +10,12 @@ from dsh_sched import Claims, ToolCall, ToolRunContext, tool
 from dsh_sched._core.backends import asyncio_cancellation, on_asyncio
 from dsh_sched._core.pipeline import dispatch
 from dsh_sched._core.pipeline import grace as grace_module
+from dsh_sched._core.pipeline.attempts import Attempts
 from dsh_sched._core.pipeline.budget import Rate
 from dsh_sched._core.pipeline.call import Call
+from dsh_sched._core.pipeline.life import Phase
 from dsh_sched._core.pipeline.log_watcher import LogWatcher
+from dsh_sched._core.pipeline.stop import Stop
 from dsh_sched._core.scheduler import claims, driver, gate, jobs
 from dsh_sched._core.scheduler.batch import Collector
 from dsh_sched._core.scheduler.driver import Driver
@@ -61,14 +64,16 @@ def aborted_result_dropped(real, collector, call):
 
 @fault("one result per call", jobs, "commit")
 async def aborted_call_committed_twice(real, call, grace):
-    await real(call, grace)
-    if call.result is ABORTED:
+    result = await real(call, grace)
+    if result is ABORTED:
+        call.phase = Phase.SETTLED
         await real(call, grace)
+    return result
 
 
 @fault("no start after abort", Call, "obstacle")
 def abort_during_admission_overlooked(real, call):
-    return None if call.cancel_scope is not None else real(call)
+    return None if call.stop.scope is not None else real(call)
 
 
 @fault("the cap", Order, "__init__")
@@ -109,7 +114,7 @@ def all_writes_conflict(real, table, owner, claimed):
     return real(table, owner, attrs.evolve(claimed, writes=["/"] if claimed.writes else []))
 
 
-@fault("right abort code", Call, "aborted_result")
+@fault("right abort code", Attempts, "aborted_result")
 def interrupted_body_reported_as_never_started(real, call):
     return ABORTED_BEFORE_DISPATCH
 
@@ -117,15 +122,15 @@ def interrupted_body_reported_as_never_started(real, call):
 @fault("right abort code", jobs, "commit")
 async def abort_hides_a_tools_own_error(real, call, grace):
     if call.signal.aborted:
-        call.result = call.aborted_result()
-    await real(call, grace)
+        call.result = call.attempts.aborted_result()
+    return await real(call, grace)
 
 
 @fault("finalize_content once", jobs, "commit")
 async def aborted_call_not_finalized(real, call, grace):
     if call.signal.aborted:
-        call.finalize_content = None
-    await real(call, grace)
+        call.binding.finalize_content = None
+    return await real(call, grace)
 
 
 @fault("balanced log", LogWatcher, "_write_result")
@@ -134,9 +139,9 @@ def aborted_result_not_logged(real, watcher, call, result):
         real(watcher, call, result)
 
 
-@fault("abort reaches the body", Call, "abort")
-def body_not_cancelled(real, call, reason):
-    call.signal.abort(reason)
+@fault("abort reaches the body", Stop, "abort")
+def body_not_cancelled(real, stop, reason):
+    stop.signal.abort(reason)
 
 
 @fault("no abort without cause", Stopping, "abort_one")
@@ -162,8 +167,8 @@ def aborted_batch_never_closes(real, batch_driver):
 
 @fault("shared claims", gate.Gate, "_request_for", seeds=CONTENDED)
 def shared_reads_ignored(real, the_gate, call):
-    if call.shared_claims is not None:
-        call.shared_claims = attrs.evolve(call.shared_claims, reads=())
+    if call.binding.shared_claims is not None:
+        call.binding.shared_claims = attrs.evolve(call.binding.shared_claims, reads=())
     return real(the_gate, call)
 
 
@@ -215,9 +220,9 @@ def aborted_call_stays_in_line(real, the_gate, request):
 
 @fault("abort ends the wait", gate.Gate, "dispatch", seeds=CONTENDED)
 async def wait_for_claims_not_aborted(real, the_gate, call):
-    call.cancel_scope = None
+    call.stop.leave_scope()
     with anyio.CancelScope(shield=True):
-        await real(the_gate, call)
+        return await real(the_gate, call)
 
 
 @fault("not cancellable", dispatch, "run_watched_body")
@@ -227,7 +232,7 @@ async def uncancellable_body_cancelled(real, call, definition, is_wrapped):
 
 @fault("not cancellable", dispatch, "_after_abort")
 def uncancellable_result_discarded(real, call, result):
-    return call.aborted_result() if call.is_uncancellable else real(call, result)
+    return call.attempts.aborted_result() if call.stop.is_uncancellable else real(call, result)
 
 
 @fault("a body gets one CancelledError", asyncio_cancellation.Task, "expect", backends=["asyncio"])
@@ -273,12 +278,12 @@ def test_a_planted_fault_is_caught_by_name_and_replays(monkeypatch, invariant, o
 
 
 async def readers_and_a_writer_beneath_one_holder(runtime):
-    @tool(claims=lambda args: Claims(**{args["verb"]: ["row"]}, shared=True))
+    @tool(claims=lambda args: Claims(**{args["verb"]: ["row"]}))
     async def use(verb: str) -> None:
         """Hold the row a while."""
         await anyio.sleep(10)
 
-    @tool(claims=lambda args: Claims(writes=["row"], shared=True))
+    @tool(claims=lambda args: Claims(writes=["row"]))
     async def hold(context: ToolRunContext) -> None:
         """Hold the row, and use it thrice."""
         async with anyio.create_task_group() as tasks:

@@ -8,7 +8,10 @@ import attrs
 import pytest
 
 from dsh_sched import Resolve, SandboxConfig, ToolCall, ToolRunContext, policies, tool
+from dsh_sched._core.durable import calls as calls_module
+from dsh_sched._core.durable import decision
 from dsh_sched._core.durable.calls import RecordedCall
+from dsh_sched._core.pipeline.call import Call
 from dsh_sched.store import MemoryStore
 from dsh_sched.testing import (
     CancellationFailure,
@@ -111,13 +114,17 @@ def test_a_program_is_resumed(backend):
     assert check_resumption(set_up, backend=backend, orders=1, sample=3, mode="both", sandbox=sandbox).runs
 
 
+def without_starts(past, facts):
+    return decision.decide(attrs.evolve(past, start=None), facts)
+
+
 @pytest.mark.parametrize(
     ("invariant", "owner", "name", "broken", "options"),
     [
-        ("nothing is repeated in silence", RecordedCall, "_may_run_again", lambda record, start: True, {}),
-        ("outcomes are kept", RecordedCall, "_has_own_outcome", lambda record: False, {"cancellable": False}),
-        ("one commit per call", RecordedCall, "call_changed", lambda *args: None, {}),
-        ("one idempotency key", RecordedCall, "idempotency_key", property(lambda record: record._call.uid), {}),
+        ("nothing is repeated in silence", calls_module, "decide", without_starts, {}),
+        ("outcomes are kept", RecordedCall, "_is_own_outcome", lambda record, result: False, {"cancellable": False}),
+        ("one commit per call", RecordedCall, "note_commit", lambda *args: None, {}),
+        ("one idempotency key", Call, "idempotency_key", property(lambda call: call.uid), {}),
     ],
 )
 @on_both

@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import outcome
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from .. import Agent, Answers, Batch, RunInfo, Scope, ToolCall, ToolExecutionResult
+from .. import Agent, Answers, Batch, Pending, RunInfo, Scope, ToolCall, ToolExecutionResult
 from .._core.runtime.opening import open_asyncio_runtime as open_runtime
 from .._core.runtime.session import Session
 
@@ -81,8 +81,17 @@ class BlockingScope:
     def resume(self, run_id: str, answers: Answers | None = None, **options: Any) -> Batch:
         return self.call(lambda scope: scope.resume(run_id, answers, **options))
 
-    def runs(self) -> list[RunInfo]:
-        return self.call(lambda scope: scope.runs())
+    def runs(self, **options: Any) -> list[RunInfo]:
+        return self.call(lambda scope: scope.runs(**options))
+
+    def inbox(self, **options: Any) -> list[Pending]:
+        return self.call(lambda scope: scope.inbox(**options))
+
+    def answer(self, pending_id: str, answer: Any, *, by: str | None = None) -> None:
+        self.call(lambda scope: scope.answer(pending_id, answer, by=by))
+
+    def purge(self, *, before: float | None = None) -> int:
+        return self.call(lambda scope: scope.purge(before=before))
 
     def abort_run(self, run_id: str) -> Batch:
         return self.call(lambda scope: scope.abort_run(run_id))

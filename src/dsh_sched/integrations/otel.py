@@ -138,7 +138,7 @@ class _Tracing:
             _open_spans[key].include_content |= self._include_content
             return
         name = _exportable(activity.name[:_MAX_NAME])
-        attributes = {
+        attributes: dict[str, str | list[str]] = {
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": name,
             "gen_ai.tool.type": "function",
@@ -147,6 +147,7 @@ class _Tracing:
         }
         if activity.agent is not None:  # Not gen_ai.agent.name, which must have few values.
             attributes["dsh_sched.agent.name"] = _exportable(activity.agent)
+            attributes["dsh_sched.agent.path"] = [_exportable(name) for name in activity.path]
         start_ns = time.time_ns()
         span = self._tracer.start_span(
             f"execute_tool {name}", self._parent_context(activity), attributes=attributes, start_time=start_ns

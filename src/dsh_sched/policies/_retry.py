@@ -18,8 +18,11 @@ _FINAL_CODES = frozenset(
         "ABORTED",
         "ABORTED_BEFORE_DISPATCH",
         "AGENT_CLOSED",
+        "CANNOT_WAIT",  # The body has started what it would have waited for.
         "INVALID_ARGS",
         "INVALID_TOOL_OUTPUT",  # The body ran to its end, so it has had its effects.
+        "RECORD_FULL",
+        "REPLAY_DIVERGED",
         "SUSPENDED",
         "TOOL_CHANGED",
         "UNKNOWN_TOOL",

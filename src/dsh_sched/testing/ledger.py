@@ -45,6 +45,8 @@ class Ledger:
         logged: collections.Counter[tuple[str, bool, str | None]] = collections.Counter()
         for event in self._events:
             kind, data = event["type"], event["data"]
+            if kind.startswith("pending/"):  # These tell of a run's items, and are no step of a call.
+                continue
             for entry in data["calls"] if kind == "tool/requested" else [data] if "uid" in data else []:
                 lives[entry["uid"]].append(kind)
                 names[entry["uid"]] = f"{entry['name']} ({_id(entry)})"

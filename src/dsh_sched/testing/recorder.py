@@ -9,7 +9,7 @@ from typing import Any
 from .. import ToolCall, ToolDefinition, ToolExecutionMode
 from .._core.durable.calls import RecordedCall
 from .._core.pipeline import life
-from .._core.pipeline.call import Call, Origin, Watcher
+from .._core.pipeline.call import BatchWatcher, Call, Origin
 from .._core.pipeline.hooks import LIMIT, PROPAGATE
 from .stepping import Loop
 from .trace import BatchTrace, CallTrace, Durable, Moment, code_of
@@ -20,7 +20,7 @@ _RANDOM_ID = re.compile("call_[0-9a-f]{24}")
 running_call: contextvars.ContextVar[CallTrace | None] = contextvars.ContextVar("running_call", default=None)
 
 
-class Recorder(Watcher):
+class Recorder(BatchWatcher):
     def __init__(self, options: Mapping[str, Any], loop: Loop) -> None:
         self.batches: list[BatchTrace] = []
         self.calls: dict[str, CallTrace] = {}  # By uid.
@@ -56,7 +56,9 @@ class Recorder(Watcher):
             label = _RANDOM_ID.sub(f"call_{len(self.batches)}_{len(batch.calls)}", call_id)
             has_hooks = scope.get(name) in self.spied_tools and (batch.parent is not None or scope.mode != "ptc")
             traced = CallTrace(batch, call_id, label, name, _mode_of(call), has_hooks, call.context.get(running_call))
-            traced.signal = call.callers_signals[-1] if len(call.callers_signals) > len(origin.signals) else None
+            traced.signal = (
+                call.stop.callers_signals[-1] if len(call.stop.callers_signals) > len(origin.signals) else None
+            )
             traced.durable = _durable(call)
             batch.calls.append(traced)
             self.calls[call.uid] = traced
@@ -83,12 +85,12 @@ class Recorder(Watcher):
                 traced.dispatched = self._moment()
             case life.BodyStarted():
                 traced.body_starts.append(self._loop.now())
-                traced.is_cancellable = call.definition is None or call.definition.cancellable
-            case life.Settled():
+                traced.is_cancellable = call.binding.definition is None or call.binding.definition.cancellable
+            case life.BecameSettled():
                 traced.settled, traced.settled_code = self._moment(), code_of(call.result)
                 if not traced.spans:
                     self._look_up_again(call, traced)
-            case life.Parked() | life.Suspended() if traced.settled == Moment():
+            case life.BecameParked() | life.Suspended() if traced.settled == Moment():
                 traced.settled = self._moment()
             case life.Dropped():
                 traced.batch.calls.remove(traced)
@@ -121,7 +123,8 @@ def _durable(call: Call) -> Durable | None:
     return Durable(
         identity=(site.path, record.run.run_id, record.key),
         idempotency_key=call.idempotency_key,
-        is_idempotent=definition is not None and (definition.idempotent or definition.read_only),
+        is_idempotent=definition is not None
+        and (definition.idempotent or definition.read_only or definition.resumable),
         propagated=tuple(kind for kinds in site.hooks.of(PROPAGATE) for kind in kinds),
         retries=sum(asked.answer == "retry" and asked.call.entry["key"] == record.key for asked in questions),
     )

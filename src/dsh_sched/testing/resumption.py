@@ -19,7 +19,6 @@ from .trial import Scenario, Schedule, Trial
 _T = TypeVar("_T")
 SetUp: TypeAlias = Callable[[], Scenario]
 
-_STORE_THREAD = "dsh-sched store"
 _STORE_SECONDS = 1 / 1024
 
 
@@ -88,16 +87,13 @@ class ResumedTrial(Trial):
 
 def _put_store_on_the_clock(backend: Backend) -> None:
     """In real threads, writes would end in no fixed order, and a run could not be replayed."""
-    in_thread = backend.run_thread
 
     async def wait() -> BaseException | None:
         waiter = backend.waiter()
         backend.call_at(backend.now() + _STORE_SECONDS, waiter.wake)
         return await waiter.park()
 
-    async def run_thread(function: Callable[[], _T], name: str = "dsh-sched", *, shield: bool = False) -> _T:
-        if name != _STORE_THREAD:
-            return await in_thread(function, name, shield=shield)
+    async def wait_for_store(function: Callable[[], _T], *, shield: bool = False) -> _T:
         cancellation = await wait()
         value = function()
         cancellation = await wait() or cancellation
@@ -105,7 +101,7 @@ def _put_store_on_the_clock(backend: Backend) -> None:
             raise cancellation
         return value
 
-    backend.run_thread = run_thread  # type: ignore[method-assign]
+    backend.wait_for_store = wait_for_store  # type: ignore[method-assign]
 
 
 def _across_processes(first: list[CallTrace], second: list[CallTrace], has_crashed: bool) -> Breaches:

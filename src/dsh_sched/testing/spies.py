@@ -14,7 +14,7 @@ from .. import AbortSignal, Scope, ToolDefinition, ToolExecution, ToolExecutionR
 from .._core.pipeline.hooks import WATCH, Listener
 from .._core.pipeline.interceptor import Interceptor
 from .._core.runtime.scopes import open_site_of
-from .._core.tools.definition import is_threaded
+from .._core.tools.definition import manner_of
 from . import trace
 from .recorder import Recorder, running_call
 from .stepping import Loop
@@ -63,7 +63,7 @@ class Spies(Interceptor):
             return definition  # The scope says what is wrong with it.
         spied = attrs.evolve(
             definition,
-            execute=self._threaded(definition.execute) if is_threaded(definition) else self._body(definition.execute),
+            execute=(self._threaded if manner_of(definition)[0] else self._body)(definition.execute),
             project_content=self._plain(trace.PROJECT, definition.project_content),
             finalize_content=self._plain(trace.FINALIZE, definition.finalize_content),
         )

@@ -17,7 +17,7 @@ def reserved_files(execution: ToolExecution) -> tuple[tuple[str, bool], ...]:
 
 def body_result(execution: ToolExecution) -> ToolExecutionResult | None:
     """The call's result before any policy had seen it, also if its body ran in another process."""
-    return call_of(execution.token).body_result
+    return call_of(execution.token).attempts.result
 
 
 def latest_note(execution: ToolExecution, key: str) -> Any:

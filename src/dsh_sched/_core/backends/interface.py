@@ -146,6 +146,9 @@ class Backend(Protocol):
         ``await``. So a function whose value must not be lost stores that value itself.
         """
 
+    async def wait_for_store(self, function: Callable[[], _T], *, shield: bool = False) -> _T:
+        """`run_thread`, for a function that blocks on the runtime's store. The test kit puts these on its clock."""
+
     async def wait_readable(self, sock: socket.socket) -> None: ...
 
     async def wait_writable(self, sock: socket.socket) -> None: ...

@@ -106,6 +106,9 @@ class AsyncioBackend:
             raise cancellation
         return outcomes.pop().unwrap()
 
+    async def wait_for_store(self, function: Callable[[], _T], *, shield: bool = False) -> _T:
+        return await self.run_thread(function, "dsh-sched store", shield=shield)
+
     async def wait_readable(self, sock: socket.socket) -> None:
         """The socket stays registered until it is readable with nobody waiting, which saves two system calls."""
         descriptor = sock.fileno()

@@ -122,6 +122,9 @@ class TrioBackend:
             raise ThreadUnavailable(str(error)) from None
         return value
 
+    async def wait_for_store(self, function: Callable[[], _T], *, shield: bool = False) -> _T:
+        return await self.run_thread(function, "dsh-sched store", shield=shield)
+
     async def wait_readable(self, sock: socket.socket) -> None:
         await trio.lowlevel.wait_readable(sock)
 

@@ -1,288 +1,341 @@
-"""One call of a durable run: what its past decides, and what is stored of it now.
+"""One call of a durable run: gathering the facts for `decide`, and storing what the call does now.
 
-Nothing is repeated in silence, because of two waits for the disk. A body runs only once its start is stored, and
-its commit begins only once its outcome is. A call that is found with a start and no outcome is a question for a
-person, unless it is safe to repeat.
+Nothing is repeated in silence, because of two waits for the disk. A body runs only once its start is stored, and its
+commit begins only once its outcome is. A call that is found with a start and no outcome is a question for a person,
+unless it is safe to repeat. A ``read_only`` call has no effect to repeat, so it waits for neither; entries are stored
+in order, so its outcome is on the disk before any later start or question.
 """
 
-import hashlib
-import json
 import os
-import weakref
 from typing import Any
 
 import attrs
 
 from ..pipeline import life, output
-from ..pipeline.admit import rejection
-from ..pipeline.call import Call, Watcher
-from ..pipeline.decisions import Ask, Reject
-from ..pipeline.dispatch import unknown_tool
-from ..pipeline.execution import UnparsedArguments
+from ..pipeline.call import Call
+from ..pipeline.decisions import Ask
 from ..pipeline.failures import fail
 from ..pipeline.hooks import POST_EXECUTE, RESULT
-from ..tools.definition import ToolDefinition
+from ..pipeline.outcomes import PARKED, Blocked, Outcome, Parked, Settled, Wait
+from ..pipeline.redaction import fit_to_show
+from ..tools.definition import ToolDefinition, argument_violations, manner_of, value_violations
 from ..tools.registry import RUN_CODE
-from ..values.content import TextBlock, freeze_content
-from ..values.results import SUSPENDED, ToolExecutionFailure, ToolExecutionResult, failure, is_abort
-from .answers import Resolve
-from .history import CallPast, Entry, Question, result_of, result_to_json
-from .run import MAX_RECORD_BYTES, Run
-
-_OUTCOME_UNKNOWN = failure(
-    "the host stopped after this call started; it may have had effects, so check before repeating it",
-    "InterruptedCallError",
-    "TOOL_OUTCOME_UNKNOWN",
-)
-_RECORD_FULL = failure(
-    f"the call did not start, as the record of its run is past the limit of {MAX_RECORD_BYTES // 2**20} MB",
-    "RecordFullError",
-    "RECORD_FULL",
-)
-_STARTED_EARLIER = "it had started before its run was resumed, and may have had effects"
-_digests: weakref.WeakKeyDictionary[ToolDefinition, str] = weakref.WeakKeyDictionary()
+from ..values.json import FrozenList, freeze
+from ..values.results import ToolExecutionFailure, ToolExecutionResult, ToolExecutionSuccess, is_abort, with_remark
+from .answers import is_refusal, word_for
+from .decision import RECORD_FULL, STARTED_EARLIER, Facts, Resolved, decide, ended_entry
+from .fingerprints import digest_of
+from .history import CallPast
+from .replay import BodyReplay
+from .results import Entry, result_of, result_to_json
+from .run import Run
 
 
-def call_entry(key: str, call: Call, definition: ToolDefinition | None) -> Entry:
-    call_id, name = call.call_id, call.name
-    entry: Entry = {"type": "call", "key": key, "callId": call_id, "name": name, "tool": _digest(definition)}
-    if call.malformed is not None:
-        return {**entry, "unparsed": [call.malformed.text, call.malformed.problem]}
-    arguments, shown = call.arguments, call.masked_arguments
-    return (
-        {**entry, "arguments": arguments} if shown is arguments else {**entry, "arguments": arguments, "shown": shown}
-    )
+def record_call(run: Run, call: Call, key: str, past: CallPast | None, **more: Any) -> "RecordedCall":
+    """Make a call durable. Without a ``past``, it is added to the record under ``key``, with ``more`` in its entry."""
+    if past is None:
+        arguments = call.arguments
+        entry = {"type": "call", "key": key, "callId": call.call_id, "name": call.name, **more}
+        entry["tool"] = digest_of(call.binding.look_up())
+        if arguments.malformed is not None:
+            given = {"unparsed": [arguments.malformed.text, arguments.malformed.problem]}
+        else:
+            shown = arguments.masked() if call.origin.site.layer.registry.has_secrets else arguments.given
+            given = {"arguments": arguments.given} | ({} if shown is arguments.given else {"shown": shown})
+        run.note_call(entry, given)
+    record = RecordedCall(run, call, run.history.calls[key], is_resumed=past is not None)
+    call.make_durable(record)
+    return record
 
 
-def is_same_call(entry: Entry, name: str, arguments: Any) -> bool:
-    if isinstance(arguments, UnparsedArguments):
-        return [entry["name"], entry.get("unparsed", [None])[0]] == [name, arguments.text]
-    return entry["name"] == name and "arguments" in entry and _canonical(entry["arguments"]) == _canonical(arguments)
+class RecordedCall:
+    """The `CallRecord` of a call. It ``is_resumed`` if an earlier holder of the run put it on record."""
 
-
-class RecordedCall(Watcher):
-    def __init__(self, run: Run, call: Call, past: CallPast) -> None:
+    def __init__(self, run: Run, call: Call, past: CallPast, *, is_resumed: bool) -> None:
         self.run = run
         self.key: str = past.entry["key"]
+        self.idempotency_key = run.history.idempotency_key(self.key)
+        self.has_waited = bool(past.questions or past.approved_reasons or past.ended)
+        self.replay: BodyReplay | None = None
+        self.must_catch_up = False
         self._call = call
         self._past = past
-        self._is_program = call.name == RUN_CODE
+        self._is_resumed = is_resumed
+        self._first_attempt = past.last_attempt
+        self._above: BodyReplay | None = None
         self._has_stored_start = False
-        self._was_cut_short = False  # Whether its body had been told to stop when it ended.
-        self._outcome: ToolExecutionResult | None = None  # As stored.
-        call.record, call.defaults = self, past.defaults
-        call.watchers = (self, *call.watchers)
+        self._stored_result: ToolExecutionResult | None = None
+        if past.defaults is not None:
+            call.arguments.keep_defaults(freeze(past.defaults["defaults"]))
 
-    @property
-    def idempotency_key(self) -> str:
-        return f"{self.run.history.header['nonce']}-{self.key}"
+    # Before the body.
 
-    # Before it runs.
+    def follow(self, above: BodyReplay) -> None:
+        self._above, self.must_catch_up = above, not above.has_caught_up
 
-    def recall(self, refusal: ToolExecutionFailure | None) -> bool:
+    async def catch_up(self) -> bool:
+        return self._above is None or await self._above.catch_up()
+
+    def recall(self, refusal: ToolExecutionFailure | None) -> Outcome | None:
         call, past = self._call, self._past
-        call.invoked = call.invoked or past.start is not None
+        if refusal is None and not (self._is_resumed or past.questions or past.entry.get("tooLarge")):
+            return None
+        self._restore_progress()
+        action, entries = decide(past, self._facts(refusal))
+        self._tell_of_answers()
+        for entry in entries:
+            self._note(entry)
+        if isinstance(action, Parked):
+            self._note_parking(action)
+        elif isinstance(action, Resolved):
+            action = Settled(self._rendered(action.value))
+        if isinstance(action, Settled) and past.ended is not None and action.result is past.ended["result"]:
+            self._stored_result = action.result
+        elif isinstance(action, Settled) and past.ended is None and past.wait and "result" in past.wait.entry:
+            action = _with_contexts_of(result_of(past.wait.entry), action)
+        if isinstance(action, Settled) and past.approval and call.phase is life.Phase.ADMITTING:
+            self._tell_of_refused_approval()
+        return action
+
+    def is_approved(self, ask: Ask) -> bool:
+        return ask.reason in self._past.approved_reasons
+
+    def note_approval(self, ask: Ask) -> None:
+        if not self.is_approved(ask):
+            self._note_defaults()
+            self._note({"type": "approved", "reason": ask.reason})
+
+    def _restore_progress(self) -> None:
+        """Tell the call how far an earlier holder had taken it, so that an abort is worded truly."""
+        call, past = self._call, self._past
+        if past.start is not None or past.wait is not None:
+            call.attempts.note_earlier_start()
         if past.ended is not None:
-            self._restore_outcome(past.ended)
-        elif call.signal.aborted:
-            call.settle(call.aborted_result(), reviewed=False)
-        elif past.start is not None and not self._may_run_again(past.start):
-            self._follow_answer(past.start)
-        elif refusal is not None:
-            call.settle(_OUTCOME_UNKNOWN if past.start else refusal, reviewed=False)
-            if self.key in self.run.history.open_questions and not is_abort(refusal):
-                self._note_outcome()  # Its commit may be far off, and nobody should be asked meanwhile.
-        elif past.approval is not None and past.approval.answer not in (None, "allowed-once"):
-            call.enter(life.ApprovalAsked(past.approval.reason))  # So that the log has the answer.
-            call.enter(life.ApprovalDecided("rejected"))
-            call.settle(rejection(call, self.approval() or "rejected", past.approval.reason), reviewed=True)
-        elif call.definition is None and past.approval is not None:
-            call.settle(unknown_tool(call), reviewed=True)
-        elif call.definition is None:
-            return False
-        elif self._has_tool_changed():
-            message = f"tool {call.name!r} has changed since this call was made; call it again"
-            call.settle(failure(message, "ToolChangedError", "TOOL_CHANGED"), reviewed=True)
-        elif past.approval is not None and past.approval.answer is None:
-            call.is_parked = True
-        else:
-            return False
-        return True
+            call.attempts.note_result(result_of(past.ended))
+            if past.ended.get("uncancellable"):
+                call.stop.make_uncancellable()
 
-    def approval(self) -> str | Reject | None:
-        if self._past.is_approved:
-            return "allowed-once"
-        answer = self._past.approval and self._past.approval.answer
-        return answer if isinstance(answer, (str, Reject)) else None
-
-    def note_approval(self, ask: Ask, outcome: str) -> None:
-        if outcome == "deferred":
-            self._note_defaults()
-            self._note("deferred", id=_new_id(), reason=ask.reason)
-            self._call.is_parked = True
-        elif outcome == "allowed-once" and self.approval() is None:
-            self._note("approved")
-
-    def park_for(self, error: BaseException) -> None:
-        self._call.is_parked = True
-        self.run.exception = self.run.exception or error
-
-    def _restore_outcome(self, ended: Entry) -> None:
-        call = self._call
-        result = self._outcome = result_of(ended)
-        call.body_result = result
-        call.is_uncancellable = ended.get("uncancellable", False)
-        if ended.get("hasContentHooks") and call.definition is None:  # They may be what redacts it.
-            message = f"tool {call.name!r} has run, but is gone now, and its result cannot be shown without it"
-            result = failure(message, "ToolChangedError", "TOOL_CHANGED")
-        call.settle(result, reviewed=ended["reviewed"])
-
-    def _may_run_again(self, start: Question) -> bool:
-        if start.answer is not None:
-            return start.answer == "retry"
-        return self._is_repeatable() and not start.is_needed
-
-    def _is_repeatable(self) -> bool:
-        definition = self._call.definition
-        return self._is_program or (definition is not None and (definition.idempotent or definition.read_only))
-
-    def _follow_answer(self, start: Question) -> None:
-        call = self._call
-        if start.answer is None:
-            if not start.is_needed or self.key not in self.run.history.open_questions:
-                self._note("doubted")
-            call.is_parked = True
-        elif isinstance(start.answer, Resolve) and call.definition is not None:
-            try:
-                call.body_result = output.success(call, call.definition, start.answer.value)
-            except BaseException as error:
-                call.body_result = fail(call, error, "render")
-            call.settle(call.body_result or call.aborted_result(), reviewed=True)
-        else:
-            call.settle(_OUTCOME_UNKNOWN, reviewed=True)
-
-    def _has_tool_changed(self) -> bool:
-        recorded = self._past.entry["tool"]
-        return self.run.is_resumed and not self._is_program and recorded not in (None, _digest(self._call.definition))
-
-    # As it runs.
-
-    async def store_start(self) -> ToolExecutionFailure | None:
-        if self.run.is_full:
-            return _RECORD_FULL
-        if not self._has_stored_start and not self.run.is_interrupted:
-            self._has_stored_start = True
-            self._note_defaults()
-            self._note("started", id=_new_id(), repeatable=self._is_repeatable())
-            cancellation = await self.run.flush()
-            if cancellation is not None:
-                raise cancellation
-        if self.run.is_interrupted and not self._call.attempts:
-            self._call.is_parked = True
-            return SUSPENDED
-        return self._call.aborted_result() if self.run.is_interrupted else None
-
-    async def store_outcome(self) -> None:
-        call = self._call
-        if call.origin.fault is not None:
-            self.run.interrupt()
-        if self._has_stored_start and self._is_to_start_afresh():
-            self._note("unstarted")
-        if call.is_parked or self._past.ended is not None:
-            return
-        if self.run.is_interrupted and not self._has_own_outcome():
-            call.is_parked = True
-            return
-        if self._past.start is not None and self._past.start.answer is None and not call.attempts:
-            call.result = _owning_up_to_earlier_start(call.result)
-        self._note_outcome()
-        if call.attempts and self._is_commit_visible():
-            await self.run.flush()  # The driver has heard of any cancellation.
-
-    def _note_defaults(self) -> None:
-        call = self._call
-        if call.defaults is not None and call.defaults != self._past.defaults:
-            shown = {name: call.shown_arguments[name] for name in call.defaults}
-            self._note("defaults", defaults=call.defaults, shown=shown)
-
-    def _note_outcome(self) -> None:
-        call = self._call
-        self._outcome = call.result
-        self._note(
-            "ended",
-            result=result_to_json(call.result),
-            reviewed=call.reviewed,
-            uncancellable=call.is_uncancellable,
-            hasContentHooks=call.project_content is not None or call.finalize_content is not None,
+    def _facts(self, refusal: ToolExecutionFailure | None) -> Facts:
+        call, past, definition = self._call, self._past, self._call.binding.definition
+        misfit = value_misfit = None
+        if definition is None and (past.entry["tool"] is not None and self._is_resumed):
+            misfit = value_misfit = f"the last worker that took it had no tool {call.name!r} that it could call"
+            is_hidden = (
+                refusal is not None and refusal.error.info is not None and refusal.error.info.code == "UNKNOWN_TOOL"
+            )
+            refusal = None if is_hidden else refusal
+        elif definition is not None:
+            misfit = None if refusal or call.signal.aborted else self._misfit(definition)
+            violations = past.resolution and value_violations(definition, past.resolution.value)
+            if violations:
+                value_misfit = f"the value that resolves it does not fit its tool: {'; '.join(violations)}"
+        return Facts(
+            aborted=call.attempts.aborted_result() if call.signal.aborted else None,
+            refusal=refusal,
+            has_tool=definition is not None,
+            is_repeatable=self._is_repeatable() or (definition is None and misfit is not None),
+            is_replayed=self._is_replayed(),
+            misfit=misfit,
+            value_misfit=value_misfit,
         )
 
-    def call_changed(self, call: Call, event: life.CallEvent) -> None:
-        if event is life.BODY_ENDED:
-            self._was_cut_short = call.signal.aborted and not call.is_uncancellable
-        elif isinstance(event, (life.Committed, life.Dropped)):
-            changed = {} if call.result is self._outcome else {"result": result_to_json(call.result)}
-            self._note("committed", **changed)
+    def _misfit(self, definition: ToolDefinition) -> str | None:
+        """Arguments that never fitted are the model's mistake, so only a tool that has changed can block a call."""
+        arguments = self._call.arguments
+        if not self._is_resumed or self._past.entry["tool"] in (None, digest_of(definition)):
+            return None
+        for_body = arguments.for_body(definition)
+        is_as_given = for_body is arguments.given
+        violations = arguments.violations(definition) if is_as_given else argument_violations(definition, for_body)
+        return f"its arguments no longer fit its tool: {'; '.join(violations)}" if violations else None
 
-    def _is_to_start_afresh(self) -> bool:
-        """Its body never ran, or raised what the scope propagates."""
-        call = self._call
-        return not call.attempts or (call.body_result is SUSPENDED and not self._is_program)
+    def _is_replayed(self) -> bool:
+        definition = self._call.binding.definition
+        return self._call.name == RUN_CODE or (definition is not None and definition.resumable)
 
-    def _has_own_outcome(self) -> bool:
-        """A failure that follows an interruption may be no more than how the body, or policy, took it."""
+    def _is_repeatable(self) -> bool:
+        definition = self._call.binding.definition
+        return self._is_replayed() or (definition is not None and (definition.idempotent or definition.read_only))
+
+    def _rendered(self, value: Any) -> ToolExecutionResult:
         call = self._call
-        if is_abort(call.result):
+        assert call.binding.definition is not None
+        result: ToolExecutionResult | None
+        try:
+            result = output.success(call, call.binding.definition, value)
+        except BaseException as error:
+            result = fail(call, error, "render")
+        call.attempts.note_result(result)
+        return result or call.attempts.aborted_result()
+
+    def _tell_of_answers(self) -> None:
+        for question in self._past.unheard if self._call.phase is not life.Phase.PARKED else ():
+            assert question.answer is not None and question.answer_entry is not None
+            by, time = question.answer_entry.get("by"), question.answer_entry.get("time")
+            self._call.notify(
+                life.ItemAnswered(self.run.history.pending(question), word_for(question.answer), by, time)
+            )
+
+    def _tell_of_refused_approval(self) -> None:
+        """The log proves by these two events that the call did not start."""
+        approval = self._past.approval
+        assert approval is not None
+        if self._past.ended is None and (is_refusal(approval.answer) or approval.answer == "expired"):
+            assert approval.answer is not None
+            self._call.enter(life.ApprovalAsked(self.run.history.pending(approval).reason))
+            self._call.enter(life.ApprovalDecided(word_for(approval.answer)))
+
+    # Round the body.
+
+    async def store_results(self) -> None:
+        await self._flush()
+
+    async def store_start(self) -> ToolExecutionFailure | Parked | None:
+        call, run = self._call, self.run
+        definition = call.binding.definition
+        assert definition is not None
+        if run.is_full:
+            return RECORD_FULL
+        if not self._has_stored_start and not run.is_interrupted and not definition.read_only:
+            self._has_stored_start = True
+            if not self._is_replayed():
+                run.withdraw_blocks(self._past)
+            self._note_defaults()
+            entry = {"type": "started", "id": _new_id(), "time": run.now(), "repeatable": self._is_repeatable()}
+            run.in_flight.add(self._past)
+            self._note({**entry, "mayWait": True} if call.name != RUN_CODE and manner_of(definition)[1] else entry)
+            await self._flush()
+        if not run.is_interrupted:
+            return None
+        return call.attempts.aborted_result() if call.attempts.count else PARKED
+
+    def begin_replay(self) -> BodyReplay:
+        """A resumed call goes on with the attempt that it was in, and not with one that had failed."""
+        attempt = self._first_attempt + self._call.attempts.count - 1
+        self.replay = BodyReplay(self.run, self._call, self._past, f"{self.key}.{attempt}")
+        return self.replay
+
+    async def store_outcome(self, outcome: Outcome) -> Outcome:
+        call, run, past = self._call, self.run, self._past
+        attempts, log = call.attempts, call.origin.log
+        run.land(past)
+        if log is not None and log.error is not None:
+            run.interrupt()
+        is_waiting = isinstance(outcome, Parked) and isinstance(outcome.cause, Wait)
+        is_to_run_again = attempts.has_parked and not is_waiting and not self._is_replayed()
+        if self._has_stored_start and (not attempts.count or is_to_run_again):
+            self._note({"type": "unstarted"})
+        if isinstance(outcome, Parked):
+            await self.store_parking(outcome)
+            if not (is_waiting and past.wait is not None and await run.look_for_answer(past.wait)):
+                return outcome
+            outcome = self.recall(None) or PARKED
+        if isinstance(outcome, Parked) or past.ended is not None:
+            return outcome
+        if run.is_interrupted and not (is_waiting or self._is_own_outcome(outcome.result)):
+            return PARKED
+        if past.start is not None and past.start.answer is None and not attempts.count:
+            outcome = self._owning_up_to_earlier_start(outcome)
+        binding, self._stored_result = call.binding, outcome.result
+        has_hooks = binding.project_content is not None or binding.finalize_content is not None
+        self._note(ended_entry(outcome, is_uncancellable=call.stop.is_uncancellable, has_content_hooks=has_hooks))
+        if self._has_stored_start and attempts.count and self._is_commit_visible():
+            await run.flush()  # The driver has heard of any cancellation.
+        return outcome
+
+    async def store_parking(self, parked: Parked) -> None:
+        """An item is on the disk before anyone is told of it, so that an answer from elsewhere can find it."""
+        if self._note_parking(parked):
+            await self.run.flush()
+
+    def note_commit(self, result: ToolExecutionResult) -> None:
+        changed = {} if result is self._stored_result else {"result": result_to_json(result)}
+        self._note({"type": "committed", **changed})
+
+    def _note_parking(self, parked: Parked) -> bool:
+        """Returns whether that has added anything to the record."""
+        cause, block, now = parked.cause, self._past.block, self.run.now()
+        entry: Entry
+        if isinstance(cause, Ask):
+            self._note_defaults()
+            entry = {"type": "deferred", "id": _new_id(), "reason": cause.reason}
+            shown = {"reason": cause.reason, "displayReason": cause.display_reason, "data": cause.data}
+        elif isinstance(cause, Wait):
+            attempts, definition = self._call.attempts, self._call.binding.definition
+            entry = {"type": "waiting", "schema": definition and definition.output.schema}
+            shown = {"reason": cause.reason, "data": cause.data}
+            if attempts.contexts or attempts.concludes_turn:
+                left = ToolExecutionSuccess(None, (), None, attempts.contexts, attempts.concludes_turn)
+                entry["result"] = result_to_json(left)
+        elif isinstance(cause, Blocked):
+            is_same = block is not None and block.answer is None  # The id that a person has been shown must last.
+            if block is not None and is_same and block.is_needed and block.entry["reason"] == cause.reason:
+                return False
+            entry = {"type": "blocked", "id": block.id if block and is_same else _new_id(), "reason": cause.reason}
+            shown, now = {"reason": cause.reason}, block.entry["time"] if block and is_same else now
+        else:
+            self.run.exception = self.run.exception or cause
             return False
-        if not call.attempts:
-            return not (call.result.is_error and call.signal.aborted)
-        if call.body_result is None:
+        if not isinstance(cause, Blocked) and cause.expires_in is not None:
+            entry["expiresAt"] = now + cause.expires_in
+        self._note({**entry, "time": now, "shown": {name: fit_to_show(self._call, shown[name]) for name in shown}})
+        return True
+
+    def _is_own_outcome(self, result: ToolExecutionResult) -> bool:
+        """A failure that follows an interruption may be no more than how the body, or policy, took that."""
+        attempts = self._call.attempts
+        if is_abort(result):
             return False
-        return not (call.body_result.is_error and (self._was_cut_short or self._is_program))
+        if not attempts.count:
+            return not (result.is_error and self._call.signal.aborted)
+        if attempts.result is None:
+            return False
+        return not (attempts.result.is_error and (attempts.was_cut_short or self._is_replayed()))
+
+    def _owning_up_to_earlier_start(self, settled: Settled) -> Settled:
+        """A bare refusal would tell the model that nothing has happened, and it might do all of it again."""
+        result, past = settled.result, self._past
+        is_by_answer = (past.wait and past.wait.answer is not None) or (past.block and is_refusal(past.block.answer))
+        if result.error is None or is_abort(result) or is_by_answer:
+            return settled
+        return Settled(with_remark(result, STARTED_EARLIER), is_reviewed=settled.is_reviewed)
 
     def _is_commit_visible(self) -> bool:
         """If only a program sees the commit, the outcome can share a write with that program's next start."""
         origin = self._call.origin
-        return origin.parent is None or bool(origin.site.hooks.of(POST_EXECUTE) or origin.site.hooks.of(RESULT))
+        if origin.parent is None or origin.parent.name != RUN_CODE:
+            return True
+        return bool(origin.site.hooks.of(POST_EXECUTE) or origin.site.hooks.of(RESULT))
 
-    def _note(self, kind: str, **facts: Any) -> None:
-        self.run.note({"type": kind, "key": self.key, **facts})
+    def _note_defaults(self) -> None:
+        arguments, recorded = self._call.arguments, self._past.defaults
+        if arguments.defaults is not None and (recorded is None or recorded["defaults"] != arguments.defaults):
+            shown = arguments.masked_defaults()
+            self._note(
+                {"type": "defaults", "defaults": arguments.defaults, "shown": shown if isinstance(shown, dict) else {}}
+            )
+
+    def _note(self, entry: Entry) -> None:
+        history, past = self.run.history, self._past
+        before = history.open_questions.get(past)
+        self.run.note({**entry, "key": self.key})
+        question = history.open_questions.get(past)
+        if question is not None and question is not before and entry["type"] != "started":
+            self._call.notify(life.ItemOpened(history.pending(question)))
+
+    async def _flush(self) -> None:
+        cancellation = await self.run.flush()
+        if cancellation is not None:
+            raise cancellation
 
 
-def _owning_up_to_earlier_start(result: ToolExecutionResult) -> ToolExecutionResult:
-    """A bare refusal would tell the model that nothing has happened, and it might do all of it again."""
-    if result.error is None or is_abort(result):
-        return result
-    error = attrs.evolve(result.error, message=f"{result.error.message} ({_STARTED_EARLIER})")
-    return attrs.evolve(
-        result, error=error, content=freeze_content([*result.content, TextBlock(f"({_STARTED_EARLIER})")])
-    )
+def _with_contexts_of(left: ToolExecutionResult, settled: Settled) -> Settled:
+    """What a body had asked for before it raised `Wait` goes with the result that its answer gives it."""
+    result = attrs.evolve(settled.result, additional_contexts=FrozenList(left.additional_contexts))
+    if left.concludes_turn and not result.is_error:
+        result = attrs.evolve(result, concludes_turn=True)
+    return Settled(result, is_reviewed=settled.is_reviewed)
 
 
 def _new_id() -> str:
     return f"p-{os.urandom(12).hex()}"
-
-
-def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)
-
-
-def _digest(definition: ToolDefinition | None) -> str | None:
-    """Of what a tool takes and gives. New wording changes no tool."""
-    if definition is None:
-        return None
-    if definition not in _digests:
-        schemas = _without_wording([definition.parameters, definition.output.schema])
-        _digests[definition] = hashlib.sha256(_canonical(schemas).encode()).hexdigest()[:16]
-    return _digests[definition]
-
-
-def _without_wording(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_without_wording(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    return {
-        key: _without_wording(value)
-        for key, value in node.items()
-        if not (key in ("description", "title") and isinstance(value, str))
-    }

@@ -1,123 +1,194 @@
-"""The record of a run, version 1, and what follows from it. No I/O.
+"""The record of a run, and what follows from it. No I/O.
 
-A record is a list of JSON objects that only grows. A crash may cut it after any entry, and every such prefix
-is sound. A call's ``key`` is its index in the batch; a sub-call's is ``<program's key>.<attempt>/<number>``.
+A record is a list of JSON objects that only grows. A crash may cut it after any entry, and every such prefix is sound.
+A call's ``key`` is its index in the batch. The calls of a program or of a resumable tool have the keys
+``<attempt>/<number>``, where an *attempt* is ``<the key of that call>.<number of the attempt>``.
 
 =============  ==============================================================================================
 ``run``        First. ``version``, ``nonce`` (for idempotency keys), ``ordered`` and ``stopOnError``
+``upgraded``   A record of version 1 goes on in this ``version``, from this ``time``
 ``call``       ``key``, ``callId``, ``name``, ``arguments`` and ``tool``, a digest of the tool's schemas. Maybe
-               ``givenId``, ``shown`` (the arguments with secrets masked), or ``unparsed`` in place of arguments
+               ``givenId``, ``agent`` (a path), or ``shown`` (the arguments with secrets masked). In place of
+               arguments it has ``unparsed``, or ``tooLarge`` if they would have taken the record past its limit
 ``closed``     The batch has all of its calls
-``defaults``   The ``defaults`` that policy saw for the parameters that ``key`` leaves out, and how they are ``shown``
-``deferred``   ``key`` waits for an approval, under ``id``, for ``reason``
-``approved``   ``key`` was allowed by a live approver
+``defaults``   The ``defaults`` that policy saw for the parameters that ``key`` leaves out, also as ``shown``
+``deferred``   ``key`` waits under ``id`` for an approval of ``reason``
+``approved``   A live approver has allowed ``key`` for ``reason``
 ``started``    The body of ``key`` is about to run. If no outcome follows, it is pending under ``id``, unless it is
-               ``repeatable``
+               ``repeatable``. If it ``mayWait``, its idempotency key takes an answer from now on
 ``doubted``    ``key`` is no longer repeatable
 ``unstarted``  That start had no effect after all, or is to be made again
-``answer``     ``answer`` to ``id``
+``waiting``    The body of ``key`` has raised `Wait`, for a value of this ``schema``. A ``result`` has its contexts
+``blocked``    No holder so far could take ``key`` further, so it is pending under ``id``
+``unblocked``  A holder is trying ``key`` again
+``answer``     The ``answer`` to ``id``, given ``by`` someone at a ``time``. It may be ``"expired"``
 ``ended``      The ``result`` of ``key`` before its commit, and how that commit is to treat it
 ``committed``  The commit of ``key`` has run. It has a ``result`` if that is not the one of ``ended``
-``program``    An ``entry`` of the program whose sub-calls have keys under ``key``
+``program``    An ``entry`` of the program whose attempt is ``key``
+``step``       An entry of the resumable tool whose attempt is ``key``, as `replay` describes
 ``aborted``    The run is to end for good
 =============  ==============================================================================================
+
+An entry that opens a question has its ``time``, and may have ``expiresAt`` and what is ``shown`` of it. Version 1 had
+no times, and only the entries that an approval and an unknown outcome need.
 """
 
 import itertools
 import json
-from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import attrs
 
-from ..stores.interface import StoreError
-from ..values.content import UserMessage, content_from_json, freeze_content
-from ..values.errors import ToolErrorInfo, ToolFailure
-from ..values.json import FrozenList, freeze
-from ..values.pending import Pending
-from ..values.results import ToolExecutionFailure, ToolExecutionResult, ToolExecutionSuccess
-from .answers import Answer, answer_from_json
+from ..values.json import freeze
+from ..values.pending import Pending, PendingKind
+from ..values.results import ToolExecutionResult
+from .answers import Resolve, StandingAnswer, answer_from_json
+from .records import check_version, damaged
+from .results import Entry, result_from_json, result_of
 
-VERSION = 1
-Entry: TypeAlias = dict[str, Any]
+VERSION = 2
+_UNKNOWN = "its body started, and the run stopped before the outcome was stored"
 
 
 @attrs.define(eq=False)
 class Question:
-    """Something that a person may have to answer."""
+    """Something about a call that can be answered once. While it ``is_needed``, the call cannot go on without that."""
 
     id: str
-    kind: Literal["approval", "unknown"]
+    kind: PendingKind
     call: "CallPast"
-    reason: str | None
-    is_needed: bool = True  # False for a call that can simply run again.
-    answer: Answer | None = None
+    entry: Entry  # The entry that opened it.
+    is_needed: bool = True
+    answer: StandingAnswer | None = None
+    answer_entry: Entry | None = None
 
-    def pending(self) -> Pending:
-        entry = self.call.entry
-        shown, defaults = entry.get("shown", entry.get("arguments")), self.call.shown_defaults
-        shown = freeze({**shown, **defaults} if defaults and isinstance(shown, dict) else shown)
-        return Pending(self.id, self.kind, entry["callId"], entry["name"], shown, self.reason)
+    @property
+    def takes_an_answer(self) -> bool:
+        """A job may answer before its `Wait` is raised, and a person may reject a call that is being tried again."""
+        call = self.call
+        if self.answer is not None or call.is_over:
+            return False
+        is_early = self is call.wait and call.start is not None and call.ended is None
+        return is_early or self is call.block or self is call.open_question()
 
 
 @attrs.define(eq=False)
 class CallPast:
+    """All that the record says of one call."""
+
     entry: Entry  # The ``call`` entry.
-    approval: Question | None = None
-    is_approved: bool = False
-    defaults: Any = None
-    shown_defaults: Any = None
+    parent: "CallPast | None" = None
+    children: list["CallPast"] = attrs.Factory(list)
+    last_attempt: int = 1  # The last attempt at its body that made a call or a step.
+    defaults: Entry | None = None
+    questions: list[Question] = attrs.Factory(list)
+    approval: Question | None = None  # The latest.
+    approved_reasons: tuple[str | None, ...] = ()
     start: Question | None = None  # The latest start of its body that stands.
     earlier_start: Question | None = None
+    wait: Question | None = None
+    block: Question | None = None
+    resolution: Resolve | None = None
+    unheard: tuple[Question, ...] = ()  # These have been answered since the call last moved.
     ended: Entry | None = None
     committed: Entry | None = None
+    is_over: bool = False  # Whether it has committed, or the call above it has ended.
+
+    def open_question(self) -> Question | None:
+        """The one question that the call waits for now."""
+        if self.is_over:
+            return None
+        has_waited = self.wait is not None and (self.wait.is_needed or self.wait.answer is not None)
+        in_turn = (self.block,) if self.ended else (self.block, self.approval, self.wait if has_waited else self.start)
+        for question in in_turn:
+            if question is not None and question.is_needed and question.answer is None:
+                return question
+        return None
 
     def final_result(self) -> ToolExecutionResult | None:
         if self.committed is None:
             return None
         return result_of(self.committed if "result" in self.committed else self.ended or {})
 
+    def shown_arguments(self) -> Any:
+        shown = self.entry.get("shown", self.entry.get("arguments"))
+        return {**shown, **self.defaults["shown"]} if self.defaults and isinstance(shown, dict) else shown
+
+    def lineage(self) -> Iterator["CallPast"]:
+        """This call, and each call above it."""
+        yield self
+        if self.parent is not None:
+            yield from self.parent.lineage()
+
 
 class History:
-    def __init__(self) -> None:
+    """The fold of a record's entries. ``touched`` gathers the calls whose questions may have changed."""
+
+    def __init__(self, run_id: str, path: tuple[str, ...]) -> None:
+        self.run_id = run_id
+        self.path = path
         self.header: Entry = {}
         self.calls: dict[str, CallPast] = {}
         self.batch: list[CallPast] = []
-        self.programs: dict[str, list[Any]] = {}
+        self.programs: dict[str, list[Any]] = {}  # By attempt.
+        self.steps: dict[str, list[Entry]] = {}  # By attempt.
         self.questions: dict[str, Question] = {}
-        self.open_questions: dict[str, Question] = {}  # By the key of their call.
+        self.open_questions: dict[CallPast, Question] = {}
+        self.blocked: set[CallPast] = set()
+        self.last_answered: Question | None = None
+        self.touched: dict[CallPast, None] = {}
         self.is_closed = False
         self.is_aborted = False
         self._uncommitted = 0
 
     @classmethod
-    def read(cls, run_id: str, entries: Iterable[bytes]) -> "History":
-        history = cls()
+    def read(cls, run_id: str, path: tuple[str, ...], entries: Iterable[bytes]) -> "History":
+        history = cls(run_id, path)
         for number, data in enumerate(entries, 1):
             try:
                 entry = json.loads(data)
-                if number == 1:
-                    check_version(run_id, entry["version"])
+                if number == 1 or entry["type"] == "upgraded":
+                    check_version(f"run {run_id!r}", entry["version"], VERSION)
                 history.apply(entry)
-                if "result" in entry:  # Now, since this is off the loop.
-                    entry["result"] = _result_from_json(entry["result"])
+                if "result" in entry:  # It is rebuilt now, since this is off the loop.
+                    entry["result"] = result_from_json(entry["result"])
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                raise StoreError(f"the record of run {run_id!r} is damaged at entry {number}") from None
+                raise damaged(f"run {run_id!r}", f"at entry {number}") from None
         return history
 
     @property
     def has_ended(self) -> bool:
         return (self.is_closed or self.is_aborted) and not self._uncommitted
 
+    def idempotency_key(self, key: str) -> str:
+        return f"{self.header['nonce']}-{key}"
+
     def needed_questions(self, at_most: int | None = None) -> list[Question]:
-        """In the order of their calls."""
-        needed = (question for question in self.open_questions.values() if question.is_needed)
-        return sorted(itertools.islice(needed, at_most), key=lambda question: _numbers_of(question.call.entry["key"]))
+        """The open questions, in the order of their calls."""
+        needed = itertools.islice(self.open_questions.values(), at_most)
+        return sorted(needed, key=lambda question: _numbers_of(question.call.entry["key"]))
+
+    def pending(self, question: Question) -> Pending:
+        call, entry = question.call, question.entry
+        shown = entry.get("shown", {"reason": _UNKNOWN if question.kind == "unknown" else entry.get("reason")})
+        return Pending(
+            *(question.id, question.kind, call.entry["callId"], call.entry["name"], freeze(call.shown_arguments())),
+            reason=shown["reason"],
+            run_id=self.run_id,
+            path=self.path,
+            asked_at=entry.get("time", self.header.get("time")),
+            expires_at=entry.get("expiresAt"),
+            display_reason=freeze(shown.get("displayReason")),
+            data=freeze(shown.get("data")),
+        )
 
     def apply(self, entry: Entry) -> None:
         match entry["type"]:
             case "run":
-                self.header = {name: entry[name] for name in ("nonce", "ordered", "stopOnError")}
+                self.header = {name: entry[name] for name in ("version", "nonce", "ordered", "stopOnError")}
+            case "upgraded":
+                self.header |= {"version": entry["version"], "time": entry["time"]}
             case "call":
                 self._add_call(entry)
             case "closed":
@@ -126,106 +197,110 @@ class History:
                 self.is_aborted = True
             case "program":
                 self.programs.setdefault(entry["key"], []).append(entry["entry"])
+            case "step":
+                self._parent_of(entry["key"])
+                self.steps.setdefault(entry["key"], []).append(entry)
             case "answer":
-                question = self.questions[entry["id"]]
-                question.answer = answer_from_json(entry["answer"])
-                self.open_questions.pop(question.call.entry["key"], None)
+                self._answer(self.questions[entry["id"]], entry)
             case _:
                 self._advance(self.calls[entry["key"]], entry)
 
     def _add_call(self, entry: Entry) -> None:
-        call = self.calls[entry["key"]] = CallPast(entry)
-        if "/" not in entry["key"]:
+        attempt = entry["key"].rpartition("/")[0]
+        call = self.calls[entry["key"]] = CallPast(entry, self._parent_of(attempt) if attempt else None)
+        if call.parent is None:
             self.batch.append(call)
             self._uncommitted += 1
+        else:
+            call.parent.children.append(call)
+
+    def _parent_of(self, attempt: str) -> CallPast:
+        key, _, number = attempt.rpartition(".")
+        parent = self.calls[key]
+        parent.last_attempt = max(parent.last_attempt, int(number))
+        return parent
+
+    def _answer(self, question: Question, entry: Entry) -> None:
+        call, answer = question.call, answer_from_json(entry["answer"])
+        question.answer, question.answer_entry, self.last_answered = answer, entry, question
+        call.unheard += (question,)
+        if isinstance(answer, Resolve):
+            call.resolution = answer
+        elif question.kind == "approval" and answer == "allowed-once":
+            call.approved_reasons += (question.entry["reason"],)
+        self._review(call)
 
     def _advance(self, call: CallPast, entry: Entry) -> None:
-        key = entry["key"]
         match entry["type"]:
-            case "deferred":
-                call.approval = self._ask(key, Question(entry["id"], "approval", call, entry["reason"]))
             case "defaults":
-                call.defaults, call.shown_defaults = freeze(entry["defaults"]), entry["shown"]
+                call.defaults = entry
+            case "deferred":
+                call.approval = self._ask(entry["id"], "approval", call, entry)
             case "approved":
-                call.is_approved = True
+                if "reason" in entry:  # Version 1 did not say what had been shown, so that is asked again.
+                    call.approved_reasons += (entry["reason"],)
             case "started":
-                question = Question(entry["id"], "unknown", call, _UNKNOWN, not entry.get("repeatable"))
-                call.earlier_start, call.start = call.start, self._ask(key, question)
+                call.earlier_start, call.start = call.start, self._ask(entry["id"], "unknown", call, entry)
+                call.start.is_needed = not entry.get("repeatable")
+                if entry.get("mayWait"):
+                    self._wait_of(call, entry)
             case "doubted" if call.start is not None:
                 call.start.is_needed = True
-                self.open_questions.setdefault(key, call.start)  # An approval that is open comes first.
             case "unstarted":
-                del self.open_questions[key]
                 call.start = call.earlier_start
-                if call.start is not None and call.start.answer is None:
-                    self.open_questions[key] = call.start
+            case "waiting":
+                wait = self._wait_of(call, entry)
+                wait.entry, wait.is_needed = entry, True
+            case "blocked":
+                if call.block is None or call.block.id != entry["id"]:
+                    call.block = self._ask(entry["id"], "blocked", call, entry)
+                call.block.entry, call.block.is_needed = entry, True
+            case "unblocked" if call.block is not None:
+                call.block.is_needed = False
             case "ended":
                 call.ended = entry
-                self._drop_questions(key)
+                self._end_all(call.children)
             case "committed":
                 call.committed = entry
-                self._drop_questions(key)
-                self._uncommitted -= "/" not in key
+                self._end_all([call])
+                self._uncommitted -= call.parent is None
             case other:
                 raise ValueError(other)
+        call.unheard = ()
+        self._review(call)
 
-    def _ask(self, key: str, question: Question) -> Question:
-        self.questions[question.id] = self.open_questions[key] = question
+    def _ask(self, question_id: str, kind: PendingKind, call: CallPast, entry: Entry) -> Question:
+        question = self.questions[question_id] = Question(question_id, kind, call, entry)
+        call.questions.append(question)
         return question
 
-    def _drop_questions(self, key: str) -> None:
-        """Those about a call, and about the sub-calls of a program."""
-        self.open_questions.pop(key, None)
-        if self.calls[key].entry["name"] == "run_code":
-            for other in [other for other in self.open_questions if other.startswith(f"{key}.")]:
-                del self.open_questions[other]
+    def _wait_of(self, call: CallPast, entry: Entry) -> Question:
+        if call.wait is None:
+            call.wait = self._ask(self.idempotency_key(entry["key"]), "input", call, entry)
+            call.wait.is_needed = False
+        return call.wait
 
+    def _end_all(self, calls: list[CallPast]) -> None:
+        for call in calls:
+            if not call.is_over:
+                call.is_over = True
+                self._review(call)
+                self._end_all(call.children)
 
-_UNKNOWN = "its body started, and the run stopped before the outcome was stored"
+    def _review(self, call: CallPast) -> None:
+        if not call.questions:
+            return
+        self.touched[call] = None
+        question = call.open_question()
+        if question is None:
+            self.open_questions.pop(call, None)
+        else:
+            self.open_questions[call] = question
+        if question is not None and question is call.block:
+            self.blocked.add(call)
+        else:
+            self.blocked.discard(call)
 
 
 def _numbers_of(key: str) -> list[int]:
     return [int(number) for number in key.replace("/", ".").split(".")]
-
-
-def check_version(run_id: str, version: object) -> None:
-    if version != VERSION:
-        raise StoreError(
-            f"the record of run {run_id!r} has format version {version}, and this dsh-sched reads version "
-            f"{VERSION}; a newer record needs a newer dsh-sched"
-        )
-
-
-def result_to_json(result: ToolExecutionResult) -> Entry:
-    data: Entry = {"content": [block.to_json() for block in result.content]}
-    if result.error is None:
-        data["value"] = result.value
-    else:
-        data["error"] = {"message": result.error.message, "info": result.error.info and result.error.info.to_json()}
-    if result.meta is not None:
-        data["meta"] = result.meta
-    if result.concludes_turn:
-        data["concludesTurn"] = True
-    if result.additional_contexts:
-        data["contexts"] = [
-            {"content": [block.to_json() for block in message.content], "source": message.source}
-            for message in result.additional_contexts
-        ]
-    return data
-
-
-def result_of(entry: Entry) -> ToolExecutionResult:
-    result: Entry | ToolExecutionResult = entry["result"]
-    return _result_from_json(result) if isinstance(result, dict) else result
-
-
-def _result_from_json(data: Entry) -> ToolExecutionResult:
-    content, meta = freeze_content(content_from_json(data["content"])), freeze(data.get("meta"))
-    contexts = FrozenList(
-        UserMessage(content_from_json(message["content"]), message["source"]) for message in data.get("contexts", ())
-    )
-    if "error" not in data:
-        return ToolExecutionSuccess(freeze(data["value"]), content, meta, contexts, data.get("concludesTurn", False))
-    info = data["error"]["info"]
-    error = ToolFailure(data["error"]["message"], info and ToolErrorInfo(**info))
-    return ToolExecutionFailure(error, content, meta, contexts)

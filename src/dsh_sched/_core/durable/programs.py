@@ -3,13 +3,12 @@
 from typing import Any
 
 from ..pipeline.call import Call
-from ..values.errors import ToolError
+from ..pipeline.outcomes import Blocked, Parked, Parking
 from ..values.results import ToolExecutionResult
-from .calls import RecordedCall, call_entry, is_same_call
-
-
-class ProgramSuspended(ToolError):
-    code = "SUSPENDED"
+from .calls import RecordedCall, record_call
+from .fingerprints import is_same_call
+from .history import CallPast
+from .results import result_of
 
 
 class ProgramRecord:
@@ -17,8 +16,8 @@ class ProgramRecord:
 
     def __init__(self, program: Call, record: RecordedCall) -> None:
         self.run = record.run
-        self._program = program
-        self._key = f"{record.key}.{program.attempts}"
+        self.has_waited = record.has_waited
+        self._key = f"{record.key}.{program.attempts.count}"
         self.past: list[Any] = self.run.history.programs.get(self._key, [])
 
     @classmethod
@@ -36,7 +35,12 @@ class ProgramRecord:
 
     def has_started(self, number: int) -> bool:
         past = self.run.history.calls.get(f"{self._key}/{number}")
-        return past is not None and past.start is not None
+        return past is not None and (past.start is not None or self._has_succeeded(past))
+
+    @staticmethod
+    def _has_succeeded(past: CallPast) -> bool:
+        """The start of a ``read_only`` call is not stored."""
+        return past.ended is not None and not result_of(past.ended).is_error
 
     def shown_call(self, number: int) -> tuple[str, Any]:
         """A recorded sub-call's tool, and its arguments with secrets masked."""
@@ -47,16 +51,17 @@ class ProgramRecord:
         """Make a sub-call durable, before it is added to its driver. False if the record has another in its place."""
         key = f"{self._key}/{number}"
         past = self.run.history.calls.get(key)
-        if past is None:
-            definition = sub_call.origin.site.layer.resolve(sub_call.name)
-            self.run.note(call_entry(key, sub_call, definition))
-        elif past.committed is not None or not is_same_call(past.entry, sub_call.name, sub_call.arguments):
+        if past is not None and (
+            past.committed or not is_same_call(past.entry, sub_call.name, sub_call.arguments.given)
+        ):
             return False
-        RecordedCall(self.run, sub_call, self.run.history.calls[key])
+        record_call(self.run, sub_call, key, past)
         return True
 
-    def suspension(self, cause: Exception | None = None) -> ProgramSuspended:
-        """Park the program's own call. Its body raises what this returns, and its batch raises any ``cause``."""
-        self.run.exception = self.run.exception or cause
-        self._program.is_parked = True
-        return ProgramSuspended("the program is suspended")
+    def suspension(self, cause: Exception | None = None) -> Parking:
+        """What the program's body raises to park its call. The batch then raises ``cause``, if there is one."""
+        return Parking(Parked(cause))
+
+    def blocked(self, reason: str) -> Parking:
+        """What the body raises on a worker that cannot take the program further. Its call stays pending."""
+        return Parking(Parked(Blocked(reason)))

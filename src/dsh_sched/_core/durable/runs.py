@@ -1,43 +1,43 @@
-"""The durable runs of one runtime: holding, running, listing and forgetting them."""
+"""The durable runs of one runtime: taking hold of one, giving it its answers, and running its batches."""
 
 import contextlib
-import json
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 
 from ..backends.interface import Backend, Tasks, protected_from_ctrl_c
-from ..pipeline.arguments import Snapshots
-from ..pipeline.call import Site
-from ..pipeline.execution import ToolCall
+from ..pipeline.call import call_of
+from ..pipeline.execution import ToolCall, ToolExecutionToken
+from ..pipeline.outcomes import Parking
 from ..pipeline.signal import AbortSignal
-from ..scheduler.batch import Batch, checked_call, checked_signal
+from ..pipeline.site import Site
+from ..scheduler.batch import Batch
 from ..scheduler.lifetime import Drivers
 from ..scheduler.rules import Rules
-from ..stores.interface import RunHold, RunStore
-from ..tools.definition import value_violations
-from ..values.json import TooMuchWork
-from ..values.large import HostFreezer
+from ..scheduler.snapshots import paired, take_snapshots
+from ..scheduler.suspending import SuspendingCollector
+from ..stores.index import StoredAnswer
+from ..stores.interface import RunBusyError, RunHold, RunStore, has_method
+from ..values.json import KeptText
 from ..values.pending import Pending
-from .answers import Answer, Answers, Resolve, answer_to_json, check_answer
-from .collector import DurableCollector, check_calls, recorded_calls
+from .answers import Answer, Answers, Resolve, WrongAnswerError, answer_to_bytes, check_answer, check_value, is_refusal
+from .fingerprints import digest_of
 from .history import History, Question
-from .run import Run
-from .summary import RunInfo, read_summary
+from .ledgers import NestedLedger, RunLedger
+from .listing import info_in_summary
+from .records import store_scope
+from .replay import BodyReplay
+from .run import Run, answered_otherwise, conflict
 
 StoreTarget: TypeAlias = str | os.PathLike[str] | RunStore
-
-
-def store_scope(kind: str, path: tuple[str, ...]) -> str:
-    """The scope, in a store, of an agent's records of one kind."""
-    return json.dumps([kind, *path])
 
 
 class Runs:
     def __init__(self, backend: Backend, tasks: Tasks, drivers: Drivers) -> None:
         self.store: RunStore | None = None
+        self.has_index = False
         self._backend = backend
         self._tasks = tasks
         self._drivers = drivers
@@ -45,23 +45,49 @@ class Runs:
         self._owns_store = False
 
     async def open_store(self, target: StoreTarget | None) -> None:
-        if target is None or isinstance(target, RunStore):
-            self.store = target
-            return
-        if not isinstance(target, (str, os.PathLike)):
+        if target is not None and not isinstance(target, (RunStore, str, os.PathLike)):
             raise TypeError(f"store must be a path, a postgresql:// URL or a RunStore, not {type(target).__name__}")
 
-        def connect() -> None:
+        def connect(target: str | os.PathLike[str]) -> None:
             from ..stores.opening import open_store  # Most runtimes have no store, and need not load one.
 
             self.store, self._owns_store = open_store(target), True
 
-        await self._backend.run_thread(connect, "dsh-sched store")
+        if target is None or isinstance(target, RunStore):
+            self.store = target
+        else:
+            await self._backend.wait_for_store(lambda: connect(target))
+        self.has_index = self.store is not None and has_method(self.store, "runs")
 
     async def close_store(self) -> None:
         """A store that the caller gave stays open."""
         if self.store is not None and self._owns_store:
-            await self._backend.run_thread(self.store.close, "dsh-sched store", shield=True)
+            await self._backend.wait_for_store(self.store.close, shield=True)
+
+    async def shut_down(self) -> BaseException | None:
+        """Let go of every run, once their drivers have drained. Returns the cancellation that came meanwhile."""
+        cancellation = None
+        for run in list(self._held):
+            cancellation = await run.close() or cancellation
+        return cancellation
+
+    def usable_store(self) -> RunStore:
+        self._drivers.check_usable()
+        if self.store is None:
+            raise ValueError('durable runs need a store; open the runtime with one, such as store="runs.db"')
+        return self.store
+
+    async def has_ended(self, path: tuple[str, ...], run_id: str) -> bool:
+        """This is also true of a run that the store does not have."""
+        store = self.usable_store()
+
+        def read() -> bool:
+            found = [each for each in store.summaries(store_scope("run", path)) if each.name == run_id]
+            return all(each.summary and info_in_summary(each, path).state in ("finished", "aborted") for each in found)
+
+        return await self._backend.wait_for_store(read)
+
+    # A run's own batch.
 
     @protected_from_ctrl_c
     async def run_batch(
@@ -73,79 +99,88 @@ class Runs:
         run_id: str,
         answers: Answers | None,
     ) -> Batch:
-        """Without ``calls``, those of the record."""
-        checked_signal(signal)
-        snapshots = Snapshots(site.backend, are_stored=True)
-        given = None if calls is None else await _snapshotted(calls, snapshots)
-        async with self._holding(site, run_id, create=given is not None and not answers) as run:
-            if given is not None:
-                check_calls(run, given)
-            collector = self._begin(site, rules, signal, run, answers)
-            states = await collector.prepare(recorded_calls(run) if given is None else given)
-            await self._drivers.run(collector.driver, states)
-        return collector.batch
+        """Without ``calls``, it runs those of the record. It goes on for as long as answers are stored meanwhile."""
+        kept_texts: list[KeptText | None] = []
+        given = None if calls is None else await take_snapshots(site.backend, calls, paired, kept_texts)
+        batch = None
+        while True:
+            run = None
+            try:
+                async with self._holding(site, run_id, create=given is not None and not (answers or batch)) as run:
+                    ledger = RunLedger(run)
+                    if given is None:
+                        ledger.trust_recorded_calls()
+                    else:
+                        ledger.check_all(given)
+                    taken = (
+                        await take_snapshots(site.backend, ledger.recorded_calls(), paired) if given is None else given
+                    )
+                    collector = _begin(site, rules, signal, ledger, answers)
+                    states = collector.take_all(taken)
+                    ledger.close()
+                    await self._drivers.run(collector.driver, states)
+            except RunBusyError:
+                if batch is None or run is not None:
+                    raise
+                return batch  # Another has taken the run up first.
+            batch, answers = collector.batch, None
+            if not run.has_new_answers or site.closed or self._drivers.is_closed:
+                return batch
 
     @contextlib.asynccontextmanager
     @protected_from_ctrl_c
     async def open_batch(
         self, site: Site, rules: Rules, signal: AbortSignal | None, run_id: str, answers: Answers | None
     ) -> AsyncIterator[Batch]:
-        checked_signal(signal)
         async with self._holding(site, run_id, create=not answers) as run:
-            collector = self._begin(site, rules, signal, run, answers)
-            record = collector.batch.record = _OpenRecord(site, run)
+            ledger = RunLedger(run)
+            collector = _begin(site, rules, signal, ledger, answers)
+            record = collector.batch.record = _OpenRecord(site, ledger)
             async with self._drivers.open(collector.driver):
                 yield collector.batch
                 if not record.is_kept_open:
-                    collector.end_list()
+                    ledger.close()
 
-    async def listing(self, site: Site) -> list[RunInfo]:
-        store, scope = self._usable_store(), store_scope("run", site.path)
+    # The batches of a resumable tool.
 
-        def read() -> list[RunInfo]:
-            return [read_summary(stored) for stored in store.summaries(scope) if stored.summary]
+    @protected_from_ctrl_c
+    async def run_nested(
+        self,
+        site: Site,
+        rules: Rules,
+        calls: Iterable[ToolCall],
+        signal: AbortSignal | None,
+        parent: ToolExecutionToken,
+    ) -> Batch:
+        replay = _replay_of(parent)
+        with replay.working():
+            kept_texts: list[KeptText | None] = []
+            taken = await take_snapshots(site.backend, calls, paired, kept_texts)
+            ledger = NestedLedger(replay, site.path)
+            collector = SuspendingCollector(site, rules, parent, signal, ledger, keeps_results=True)
+            await self._drivers.run(collector.driver, collector.take_all(taken))
+            if collector.batch.suspended:
+                await replay.suspend()
+        return collector.batch
 
-        return await self._backend.run_thread(read, "dsh-sched store")
+    @contextlib.asynccontextmanager
+    @protected_from_ctrl_c
+    async def open_nested(
+        self, site: Site, rules: Rules, signal: AbortSignal | None, parent: ToolExecutionToken
+    ) -> AsyncIterator[Batch]:
+        replay, is_parking = _replay_of(parent), False
+        with replay.working():
+            ledger = NestedLedger(replay, site.path)
+            collector = SuspendingCollector(site, rules, parent, signal, ledger, keeps_results=rules.ordered)
+            async with self._drivers.open(collector.driver):
+                try:
+                    yield collector.batch
+                except* Parking:  # If it left the block, the calls that can still go on would be aborted.
+                    is_parking = True
+            if is_parking or collector.batch.suspended:
+                await replay.suspend()
 
-    async def has_ended(self, path: tuple[str, ...], run_id: str) -> bool:
-        """True also of a run that the store does not have."""
-        store = self._usable_store()
-
-        def read() -> bool:
-            found = [stored for stored in store.summaries(store_scope("run", path)) if stored.name == run_id]
-            return all(stored.summary and read_summary(stored).state in ("finished", "aborted") for stored in found)
-
-        return await self._backend.run_thread(read, "dsh-sched store")
-
-    async def discard(self, site: Site, run_id: str) -> None:
-        store, scope = self._usable_store(), store_scope("run", site.path)
-        _check_run_id(run_id)
-
-        def delete() -> None:
-            hold = store.hold(scope, run_id, create=False)
-            if hold is None:
-                raise _no_such_run(site, run_id)
-            try:
-                if hold.entries and not History.read(run_id, hold.entries).has_ended:
-                    raise ValueError(f"run {run_id!r} has not ended; resume it, or end it with abort_run")
-                hold.delete()
-            finally:
-                hold.release()
-
-        await self._backend.run_thread(delete, "dsh-sched store")
-
-    async def shut_down(self) -> BaseException | None:
-        """Once their drivers have drained. Returns the cancellation that came meanwhile."""
-        cancellation = None
-        for run in list(self._held):
-            cancellation = await run.close() or cancellation
-        return cancellation
-
-    def _usable_store(self) -> RunStore:
-        self._drivers.check_usable()
-        if self.store is None:
-            raise ValueError('durable runs need a store; open the runtime with one, such as store="runs.db"')
-        return self.store
+    # Holding.
 
     @contextlib.asynccontextmanager
     @protected_from_ctrl_c
@@ -163,108 +198,142 @@ class Runs:
             raise exception
 
     async def _hold(self, site: Site, run_id: str, create: bool) -> Run:
-        store = self._usable_store()
-        _check_run_id(run_id)
+        store = self.usable_store()
+        check_run_id(run_id)
         if site.closed:  # Else its calls would be refused, and the run with them, for good.
             raise RuntimeError(f"{site.scope!r} is closed")
         holds: list[RunHold] = []
 
-        def read() -> History:
+        def read() -> tuple[History, list[StoredAnswer]]:
             hold = store.hold(store_scope("run", site.path), run_id, create=create)
             holds.extend([] if hold is None else [hold])
             if hold is None or not (hold.entries or create):
-                raise _no_such_run(site, run_id)
-            return History.read(run_id, hold.entries)
+                raise no_such_run(site.path, run_id)
+            history = History.read(run_id, site.path, hold.entries)
+            return history, hold.answers() if history.questions and not history.has_ended else []
 
         try:
-            history = await self._backend.run_thread(read, "dsh-sched store")
-            self._drivers.check_usable()
+            history, stored = await self._backend.wait_for_store(read)
+            if self._drivers.is_closed:
+                self._drivers.check_usable()
         except BaseException:
             if holds:
-                await self._backend.run_thread(holds[0].release, "dsh-sched store", shield=True)
+                await self._backend.wait_for_store(holds[0].release, shield=True)
             raise
-        return Run(run_id, holds[0], history, self._backend, self._tasks)
-
-    def _begin(
-        self, site: Site, rules: Rules, signal: AbortSignal | None, run: Run, answers: Answers | None
-    ) -> DurableCollector:
-        _take_answers(site, run, answers)
-        run.begin(ordered=rules.ordered, stop_on_error=rules.stop_on_error)
-        return DurableCollector(site, rules, signal, run)
+        run = Run(holds[0], history, self._backend, self._tasks, site.stamps.wall_time, self.has_index)
+        run.found_answers = stored
+        return run
 
 
 class _OpenRecord:
     """The `BatchRecord` of a run that this runtime holds."""
 
-    def __init__(self, site: Site, run: Run) -> None:
-        self.calls = recorded_calls(run)
-        self.takes_more = not run.history.is_closed
+    def __init__(self, site: Site, ledger: RunLedger) -> None:
+        self.calls = ledger.recorded_calls()
+        self.takes_more = not ledger.run.history.is_closed
         self.is_kept_open = False
         self._site = site
-        self._run = run
+        self._run = ledger.run
 
     def pending(self) -> dict[str, list[Pending]]:
         history = self._run.history
         items: dict[str, list[Pending]] = {}
-        for question in history.needed_questions():
-            root = history.calls[question.call.entry["key"].partition(".")[0]]
-            items.setdefault(root.entry["callId"], []).append(question.pending())
+        for item in self._run.pending():
+            *_, root = history.questions[item.id].call.lineage()
+            items.setdefault(root.entry["callId"], []).append(item)
         return items
 
     def answer(self, answers: Answers) -> None:
-        _take_answers(self._site, self._run, answers)
+        _take_answers(self._site, self._run, answers, passing_over_late=True)
+
+    def ask_ahead(self) -> None:
+        self._run.asks_ahead = True
 
     def keep_open(self) -> None:
         self.is_kept_open = True
 
 
-def _take_answers(site: Site, run: Run, answers: Answers | None) -> None:
-    for question, answer in _new_answers(site, run, answers):
-        run.note({"type": "answer", "id": question.id, "answer": answer_to_json(answer)})
+def is_replayed(parent: ToolExecutionToken | None) -> bool:
+    """Whether the calls that are made under this token are those of a resumable tool in a durable run."""
+    record = call_of(parent).record if isinstance(parent, ToolExecutionToken) else None
+    return record is not None and record.replay is not None
 
 
-def _check_run_id(run_id: object) -> None:
+def check_run_id(run_id: object) -> None:
     if not isinstance(run_id, str):
         raise TypeError(f"run_id must be a string, not {run_id!r}")
     if not run_id.strip():
         raise ValueError("run_id must not be blank")
 
 
-def _no_such_run(site: Site, run_id: str) -> LookupError:
-    owner = f"agent {'/'.join(site.path)!r}" if site.path else "the root scope"
+def no_such_run(path: tuple[str, ...], run_id: str) -> LookupError:
+    owner = f"agent {'/'.join(path)!r}" if path else "the root scope"
     return LookupError(f"{owner} has no run {run_id!r}; a run belongs to the agent, by name, that began it")
 
 
-def _new_answers(site: Site, run: Run, answers: Answers | None) -> list[tuple[Question, Answer]]:
-    """All are checked before any is taken. One that comes too late to matter is passed over."""
+def _replay_of(parent: ToolExecutionToken) -> BodyReplay:
+    record = call_of(parent).record
+    assert record is not None and isinstance(record.replay, BodyReplay)
+    return record.replay
+
+
+def _begin(
+    site: Site, rules: Rules, signal: AbortSignal | None, ledger: RunLedger, answers: Answers | None
+) -> SuspendingCollector:
+    run = ledger.run
+    try:
+        run.take_stored_answers(run.found_answers)
+        _take_answers(site, run, answers, passing_over_late=False)
+    except BaseException:
+        run.leave_as_it_was()
+        raise
+    run.begin(ordered=rules.ordered, stop_on_error=rules.stop_on_error)
+    run.take_expiries()
+    if run.history.is_aborted:
+        signal = AbortSignal()
+        signal.abort("the run was aborted")
+    header = run.history.header
+    as_recorded = attrs.evolve(rules, ordered=header["ordered"], stop_on_error=header["stopOnError"])
+    return SuspendingCollector(site, as_recorded, None, signal, ledger, keeps_results=rules.ordered)
+
+
+def _take_answers(site: Site, run: Run, answers: Answers | None, *, passing_over_late: bool) -> None:
+    """All are checked before any is taken. The same answer again changes nothing."""
     if answers is not None and not isinstance(answers, Mapping):
         raise TypeError(f"answers must be a dict by pending id, not {type(answers).__name__}")
-    history, new = run.history, []
+    new: dict[Question, Answer] = {}
     for pending_id, answer in (answers or {}).items():
-        question = history.questions.get(pending_id)
+        question = run.history.questions.get(pending_id)
         if question is None:
-            raise ValueError(f"run {run.run_id!r} never had the pending id {pending_id!r}")
-        check_answer(question.pending(), answer)
-        if history.open_questions.get(question.call.entry["key"]) is question:
+            raise WrongAnswerError(f"run {run.run_id!r} never had the pending id {pending_id!r}", pending_id)
+        check_answer(pending_id, question.kind, answer, has_run=question.call.start is not None)
+        block = question.call.block
+        if is_refusal(answer) and block is not None and block is run.history.open_questions.get(question.call):
+            question = block  # Its earlier answer has not been used, so the call can still be rejected.
+        if question.takes_an_answer and not run.has_expired(question):
             if isinstance(answer, Resolve):
-                _check_value(site, question, answer)
-            new.append((question, answer))
-    return new
+                _check_value(site, question, answer.value)
+            new[question] = answer
+        elif not passing_over_late:
+            _check_repeat(run, question, answer)
+    for question, answer in new.items():
+        run.take_own_answer(question, answer)
 
 
-def _check_value(site: Site, question: Question, answer: Resolve) -> None:
-    definition = site.layer.resolve(question.call.entry["name"])
-    violations = [] if definition is None else value_violations(definition, answer.value)
-    if violations:
-        raise ValueError(f"the value that resolves {question.id!r} is not one of its tool's: {'; '.join(violations)}")
+def _check_value(site: Site, question: Question, value: Any) -> None:
+    """The tool may be a sub-agent's, which this scope lacks, so a `Wait` keeps the schema of its value."""
+    entry = question.call.entry
+    definition = site.layer.resolve(entry["name"])
+    if tuple(entry.get("agent", site.path)) != site.path and entry["tool"] != digest_of(definition):
+        definition = None
+    check_value(question.id, value, definition, question.entry.get("schema"))
 
 
-async def _snapshotted(calls: Iterable[ToolCall], snapshots: Snapshots) -> list[ToolCall]:
-    taken = []
-    for call in map(checked_call, calls):
-        try:
-            arguments = snapshots.take_now(call.arguments)
-        except TooMuchWork:
-            arguments = await snapshots.take_later(call.arguments)
-        taken.append(attrs.evolve(call, arguments=HostFreezer.sealed(arguments)))
-    return taken
+def _check_repeat(run: Run, question: Question, answer: Answer) -> None:
+    if run.has_expired(question):
+        raise conflict(question.id, "has expired")
+    if question.answer is None or question.answer_entry is None:
+        raise conflict(question.id, "no longer waits for an answer")
+    is_same = answer_to_bytes(question.answer) == answer_to_bytes(answer)
+    if not is_same and not (is_refusal(answer) and question.call.block and is_refusal(question.call.block.answer)):
+        raise answered_otherwise(question.id, question.answer_entry.get("by"))

@@ -4,63 +4,96 @@ Entries gather in a buffer. Whoever first needs them on the disk writes all that
 others wait for that write or for the next. So calls that start or end together share one commit.
 """
 
+import contextlib
 from collections.abc import Callable
+from typing import TypeAlias
 
-from ..backends.interface import Backend, Tasks, Undo, Waiter
-from ..stores.interface import RunFencedError, RunHold
-from ..values.json import to_ascii
+from ..backends.interface import Backend, Tasks, Undo
+from ..backends.latch import Latch
+from ..stores.interface import AnswerConflictError, RunFencedError, RunHold, StoreError
+from ..values.json import to_ascii_each
+
+Write: TypeAlias = Callable[[list[bytes]], None]  # It stores these entries, and blocks.
 
 _LAZY_SECONDS = 0.002  # An entry that nobody waits for still leaves this soon, if no other takes it along.
 
 
 class RecordWriter:
-    """After a failure, which stays in ``error``, nothing is written until `close` tries once more.
+    """``next_write`` is asked as each write begins, and ``on_failure`` is told of one that fails.
 
-    Waits are never cut short. Each returns the cancellation that came meanwhile, for its caller to raise.
+    After a failure nothing is written until `close` tries once more. Waits are never cut short. Each returns the
+    cancellation that came meanwhile, for its caller to raise.
     """
 
-    def __init__(self, backend: Backend, tasks: Tasks, hold: RunHold, summary: Callable[[], bytes | None]) -> None:
-        self.error: BaseException | None = None
-        self.size = sum(map(len, hold.entries))
+    def __init__(
+        self,
+        backend: Backend,
+        tasks: Tasks,
+        hold: RunHold,
+        next_write: Callable[[], Write],
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
+        self.size = sum(map(len, hold.entries))  # An entry counts once it has been encoded.
         self._backend = backend
         self._tasks = tasks
         self._hold = hold
-        self._summary = summary
-        self._unwritten: list[bytes] = []
-        self._failed: tuple[list[bytes], bytes | None] | None = None
+        self._next_write = next_write
+        self._on_failure = on_failure
+        self._error: BaseException | None = None
+        self._unwritten: list[object] = []
+        self._failed: tuple[Write, list[bytes]] | None = None
         self._appended = self._written = 0
-        self._waiters: list[Waiter] | None = None  # While a write is under way.
+        self._writing: Latch | None = None
         self._cancel_timer: Undo | None = None
         self._is_closed = False
 
     def append(self, entry: object) -> None:
-        data = to_ascii(entry)
-        self._unwritten.append(data)
+        """The entry is JSON that nobody will change, or its encoding."""
+        self._unwritten.append(entry)
         self._appended += 1
-        self.size += len(data)
+        if type(entry) is bytes:
+            self.size += len(entry)
         if self._cancel_timer is None and not self._is_closed:
             self._cancel_timer = self._backend.call_at(self._backend.now() + _LAZY_SECONDS, self._flush_in_background)
 
+    def forget_unwritten(self) -> None:
+        self._stop_timer()
+        self._appended -= len(self._unwritten)
+        self._unwritten = []
+
     async def flush(self) -> BaseException | None:
-        """Return once all that has been appended is on the disk, or ``error`` is set."""
+        """Return once all that has been appended is on the disk, or a write has failed."""
         wanted, cancellation = self._appended, None
-        while self._written < wanted and self.error is None:
-            cancellation = await (self._write_buffer() if self._waiters is None else self._wait()) or cancellation
+        while self._written < wanted and self._error is None:
+            cancellation = (
+                await (self._write_buffer() if self._writing is None else self._writing.wait()) or cancellation
+            )
         return cancellation
 
-    async def close(self, *, with_summary: bool) -> BaseException | None:
-        """Write what is left, and release the hold."""
+    async def close(self, has_changed: bool, last_look: Callable[[], None] | None) -> BaseException | None:
+        """Write what is left, call ``last_look`` in the same thread, and release the hold."""
         self._is_closed, cancellation = True, None
         self._stop_timer()
-        while self._waiters is not None:
-            cancellation = await self._wait() or cancellation
-        appends = [] if self._failed is None else [self._failed]
-        if self._unwritten or with_summary:
-            appends.append((self._unwritten, self._summary()))
-        self._unwritten, self._written = [], self._appended
-        if isinstance(self.error, RunFencedError):
-            appends.clear()
-        return await self._in_thread(appends, release=True) or cancellation
+        while self._writing is not None:
+            cancellation = await self._writing.wait() or cancellation
+        writes = [] if self._failed is None else [self._failed]
+        if has_changed:
+            writes.append(self._take_buffer())
+        self._written = self._appended
+        if isinstance(self._error, (RunFencedError, AnswerConflictError)):  # What is left must never be stored.
+            writes, last_look = [], None
+
+        def finish() -> None:
+            try:
+                for write, entries in writes:
+                    write(entries)
+                with contextlib.suppress(StoreError):
+                    if last_look is not None:
+                        last_look()
+            finally:
+                self._hold.release()
+
+        return await self._in_thread(finish) or cancellation
 
     def _flush_in_background(self) -> None:
         self._cancel_timer = None
@@ -71,45 +104,42 @@ class RecordWriter:
             self._cancel_timer()
             self._cancel_timer = None
 
-    async def _wait(self) -> BaseException | None:
-        assert self._waiters is not None
-        waiter = self._backend.waiter()
-        self._waiters.append(waiter)
-        return await waiter.park()
+    def _take_buffer(self) -> tuple[Write, list[bytes]]:
+        unwritten, self._unwritten = self._unwritten, []
+        entries = to_ascii_each(unwritten)
+        self.size += sum(len(data) for data, entry in zip(entries, unwritten, strict=True) if data is not entry)
+        return self._next_write(), entries
 
     async def _write_buffer(self) -> BaseException | None:
         self._stop_timer()
-        append, self._unwritten = (self._unwritten, self._summary()), []
-        waiters = self._waiters = []
-        cancellation = await self._in_thread([append], release=False)
-        if self.error is None:
-            self._written += len(append[0])
+        write, entries = self._take_buffer()
+        writing = self._writing = Latch(self._backend)
+        cancellation = await self._in_thread(lambda: write(entries))
+        if self._error is None:
+            self._written += len(entries)
         else:
-            self._failed = append
-        self._waiters = None
-        for waiter in waiters:
-            waiter.wake()
+            self._failed = (write, entries)
+        self._writing = None
+        writing.set()
         return cancellation
 
-    async def _in_thread(self, appends: list[tuple[list[bytes], bytes | None]], release: bool) -> BaseException | None:
+    async def _in_thread(self, function: Callable[[], None]) -> BaseException | None:
         errors: list[BaseException] = []
 
-        def write() -> None:
+        def run() -> None:
             try:
-                for entries, summary in appends:
-                    self._hold.append(entries, summary)
+                function()
             except BaseException as error:
                 errors.append(error)
-            if release:
-                self._hold.release()
 
         cancellation = None
         try:
-            await self._backend.run_thread(write, "dsh-sched store", shield=True)
+            await self._backend.wait_for_store(run, shield=True)
         except (self._backend.Cancelled, KeyboardInterrupt) as error:
             cancellation = error
         except Exception as error:
             errors.append(error)
-        if errors and self.error is None:
-            self.error = errors[0]
+        if errors and self._error is None:
+            self._error = errors[0]
+            self._on_failure(self._error)
         return cancellation

@@ -20,7 +20,7 @@ from .events import Event, outcome_data
 
 _CALL_FIELDS = ("callId", "name", "uid", "batch", "agent")
 _SUB_CALL_FIELDS = ("rootCallId", "parentCallId", "subCallId", "name", "uid", "batch", "agent", "parentUid")
-_REFUSALS = ("rejected", "cancelled", "unavailable", "deferred")
+_REFUSALS = ("rejected", "cancelled", "unavailable", "deferred", "expired")
 
 
 @attrs.define
@@ -34,7 +34,8 @@ class _OpenCall:
         return "subCallId" in self.data
 
     def identity(self) -> dict[str, Any]:
-        return {field: self.data.get(field) for field in (_SUB_CALL_FIELDS if self.is_sub_call else _CALL_FIELDS)}
+        fields = {field: self.data.get(field) for field in (_SUB_CALL_FIELDS if self.is_sub_call else _CALL_FIELDS)}
+        return fields | ({"path": self.data["path"]} if "path" in self.data else {})
 
 
 class OpenCalls:

@@ -20,7 +20,7 @@ _KINDS: dict[type, ActivityKind] = {
     life.BodyStarted: "started",
     life.Progressed: "progress",
     life.BodyEnded: "ended",
-    life.Parked: "suspended",
+    life.BecameParked: "suspended",
     life.Suspended: "suspended",
     life.Committed: "committed",
     life.Dropped: "committed",
@@ -29,7 +29,7 @@ _KINDS: dict[type, ActivityKind] = {
 
 @attrs.frozen(kw_only=True)
 class Activity:
-    """One step of one call. ``time`` is Unix time, and ``agent`` is a name.
+    """One step of one call. ``time`` is Unix time, and ``agent`` is the last of the agents' names in ``path``.
 
     ``message``, ``done`` and ``total`` belong to ``progress``; an ``approval`` has its reason as ``message``.
     Only ``committed`` has a ``result``, which is the one that policy left.
@@ -41,6 +41,7 @@ class Activity:
     call_id: str
     name: str
     agent: str | None
+    path: tuple[str, ...] = ()
     time: float
     message: str | None = None
     done: float | None = None
@@ -49,7 +50,7 @@ class Activity:
 
     def to_json(self) -> dict[str, Any]:
         """The fields under their own names. A result is as the log has it, without its value."""
-        data = attrs.asdict(self, recurse=False)
+        data = {**attrs.asdict(self, recurse=False), "path": list(self.path)}
         if self.result is not None:
             data["result"] = outcome_data(self.result)
         for name in ("message", "done", "total", "result"):
@@ -69,14 +70,15 @@ class ActivityWatcher(Watcher):
         kind = _KINDS.get(type(event))
         if kind is None or self.is_disposed or (isinstance(event, life.Suspended) and event.was_parked):
             return
-        identity = call.identity
+        parent, path = call.origin.parent, call.origin.site.path
         activity = Activity(
             kind=kind,
-            uid=identity.uid,
-            parent_uid=identity.parent_uid,
-            call_id=identity.call_id,
-            name=identity.name,
-            agent=identity.agent,
+            uid=call.uid,
+            parent_uid=None if parent is None else parent.uid,
+            call_id=call.call_id,
+            name=call.name,
+            agent=path[-1] if path else None,
+            path=path,
             time=call.origin.site.stamps.now(),
             **_details(call, event),
         )

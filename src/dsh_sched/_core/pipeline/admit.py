@@ -1,16 +1,20 @@
-"""The first stage: pre-execute policy, approval and guards."""
+"""The first stage: what the call's past decides, pre-execute policy, approval and guards."""
 
+import math
 from typing import get_args
 
 from ..tools.definition import ToolDefinition
-from ..tools.registry import RESERVED, RUN_CODE
-from ..values.errors import ToolArgsError, ToolErrorInfo, ToolFailure, ToolNotFoundError
-from ..values.results import ABORTED_BEFORE_DISPATCH, SUSPENDED, ToolExecutionFailure, failure_from
+from ..tools.registry import RUN_CODE
+from ..values.errors import ToolArgsError, ToolError, ToolFailure, ToolNotFoundError, is_a
+from ..values.results import ABORTED_BEFORE_DISPATCH, ToolExecutionFailure, expired, failure_from, not_approved
+from ..values.striking import struck
 from .call import Call
+from .classify import CLAIMS_FAILED
 from .decisions import Allow, ApprovalOutcome, ApprovalRequest, Ask, Cancel, Deny, Reject
-from .failures import fail
+from .failures import fail, fail_or_park, unless_it_waited, why_it_cannot_wait
 from .hooks import GUARD, PRE_EXECUTE, call_plain_user_code, call_user_code, waterfall
 from .life import ApprovalAsked, ApprovalDecided
+from .outcomes import PARKED, Outcome, Parked, Parking, Settled
 
 _ALLOW = Allow()
 _NOT_APPROVED = {
@@ -19,74 +23,110 @@ _NOT_APPROVED = {
     "unavailable": "no one is available to give it",
 }
 _NO_APPROVER = 'there is no approver; the host can run calls in runtime.agent("name", approver=...)'
-_NOT_DURABLE = "the answer was deferred, but only a durable run can wait; the host can give the batch a run_id"
-_IN_COMPOSITE = "the answer was deferred, but a call beneath a composite tool cannot wait, as that tool cannot resume"
 
 
-async def admit(call: Call) -> bool:
-    """Whether the call may be dispatched. If not, it is settled or parked. Raises nothing."""
-    refusal = refusal_on_entry(call)
-    if call.record is not None and call.record.recall(refusal):
-        return False
-    if refusal is not None:
-        call.settle(refusal, reviewed=False)
-        return False
-    listeners = call.origin.site.hooks.of(PRE_EXECUTE)
+async def admit(call: Call) -> Outcome | None:
+    """The outcome of a call that gets no further, or ``None`` if it may be dispatched. Raises nothing."""
     try:
-        decision = await waterfall(listeners, (call.execution,), _allow) if listeners else _ALLOW
-        if listeners:
-            refusal = (None if decision is _ALLOW else await _decide(call, decision)) or call.obstacle()
-        verdict = refusal or _ask_guards(call)
-        if isinstance(verdict, Ask) and not isinstance(decision, Ask):
-            verdict = await _decide(call, verdict) or call.obstacle() or _ask_guards(call)
-        refusal = (None if isinstance(verdict, Ask) else verdict) or call.claims_error
+        if call.record is not None and call.record.must_catch_up and not await call.record.catch_up():
+            return PARKED
+    except call.origin.site.backend.Cancelled:
+        return refuse(call, call.attempts.aborted_result())
+    refusal = _refusal_on_entry(call)
+    if call.record is not None and (recalled := call.record.recall(refusal)) is not None:
+        return recalled
+    if refusal is not None:
+        return Settled(refusal, is_reviewed=False)
+    hooks = call.origin.site.hooks
+    try:
+        verdict = await _judge(call) if hooks.of(PRE_EXECUTE) or hooks.of(GUARD) else None
     except BaseException as error:
-        result = fail(call, error, "policy")
-        call.settle(result or call.aborted_result(), reviewed=result is None)
-        return False
-    if refusal:
-        call.settle(refusal, reviewed=True)
-    return refusal is None
+        failed = fail_or_park(call, error, "policy")
+        if isinstance(failed, ToolExecutionFailure) and not is_a(error, ToolError):
+            failed = unless_it_waited(call, failed, "policy")
+        if isinstance(failed, Parked):
+            return failed
+        return Settled(failed or call.attempts.aborted_result(), is_reviewed=failed is None)
+    verdict = verdict or _claims_refusal(call)
+    return Settled(verdict) if isinstance(verdict, ToolExecutionFailure) else verdict
 
 
-def refusal_on_entry(call: Call) -> ToolExecutionFailure | None:
-    """Look up the tool, and give the result of a call that enters no policy."""
-    definition = call.origin.site.layer.resolve(call.name)
-    if definition is not None:
-        refusal = mode_refusal(call)
-        if refusal is not None:
-            return call.obstacle() or refusal
-        call.bind(definition)
-    if call.malformed is None:
-        return call.obstacle()
-    message = f"the arguments are not valid JSON ({call.malformed.problem}); send them again as one JSON object"
-    return call.obstacle() or failure_from(ToolArgsError(message))
+def refuse(call: Call, refusal: ToolExecutionFailure) -> Outcome:
+    """The outcome of a call that its batch will not start. In a durable run, its past may give it another."""
+    _refusal_on_entry(call)
+    return (call.record and call.record.recall(refusal)) or Settled(refusal, is_reviewed=False)
+
+
+async def ask_ahead(call: Call) -> None:
+    """Open the item that a queued call of a durable run will need, if it will. Policy judges it again at its start."""
+    record, definition = call.record, call.binding.look_up()
+    if record is None or record.has_waited or definition is None or call.origin.site.approver is not None:
+        return
+    if call.obstacle() or mode_refusal(call) or call.arguments.malformed or call.arguments.violations(definition):
+        return
+    call.arguments.take_defaults_of(definition)
+    try:
+        decision = await waterfall(call.origin.site.hooks.of(PRE_EXECUTE), (call.execution,), _allow)
+        decision = _ask_guards(call) if isinstance(decision, Allow) else decision
+    except (Exception, call.origin.site.backend.Cancelled):  # If it fails again at the start, that counts.
+        return
+    except BaseException as error:
+        fail(call, error, "policy")
+        return
+    if isinstance(decision, Ask) and not call.obstacle():
+        await record.store_parking(Parked(decision))
 
 
 def mode_refusal(call: Call) -> ToolExecutionFailure | None:
-    """For a tool that exists: the result, if the scope offers it to programs alone."""
-    if call.origin.parent is not None or call.origin.site.layer.mode != "ptc" or call.name in RESERVED:
+    """For a tool that has just been looked up: the result, if the scope offers it to programs alone."""
+    if call.origin.parent is not None or not call.binding.is_for_programs:
         return None
     message = f"tool {call.name!r} cannot be called directly; call it from a program that you pass to {RUN_CODE}"
     return failure_from(ToolNotFoundError(message))
 
 
 def arguments_refusal(call: Call, definition: ToolDefinition) -> ToolExecutionFailure | None:
-    violations = call.violations(definition)
+    violations = call.arguments.violations(definition)
     return failure_from(ToolArgsError(f"invalid arguments: {'; '.join(violations)}")) if violations else None
 
 
-def rejection(call: Call, answer: str | Reject, reason: str | None) -> ToolExecutionFailure:
-    if isinstance(answer, Reject):
-        return _not_approved(call, f"the user rejected it: {answer.message}", reason)
-    return _not_approved(call, _NOT_APPROVED[answer], reason)
+def _refusal_on_entry(call: Call) -> ToolExecutionFailure | None:
+    """Bind the call to its tool, and give the result of a call that enters no policy."""
+    definition = call.binding.look_up()
+    if definition is not None:
+        refusal = mode_refusal(call)
+        if refusal is not None:
+            return call.obstacle() or refusal
+        call.binding.bind(definition)
+    malformed = call.arguments.malformed
+    if malformed is None:
+        return call.obstacle()
+    message = f"the arguments are not valid JSON ({malformed.problem}); send them again as one JSON object"
+    return call.obstacle() or failure_from(ToolArgsError(message))
+
+
+def _claims_refusal(call: Call) -> ToolExecutionFailure | Parked | None:
+    error = call.binding.claims_error
+    if error is None or error.error.info is None or error.error.info.code != CLAIMS_FAILED:
+        return error
+    return unless_it_waited(call, error, "the claims function")
 
 
 async def _allow() -> Allow:
     return _ALLOW
 
 
-async def _decide(call: Call, decision: object) -> ToolExecutionFailure | None:
+async def _judge(call: Call) -> ToolExecutionFailure | Parked | None:
+    """Guards come last, so if it is a guard that asks for the approval, they are all asked again after it."""
+    listeners = call.origin.site.hooks.of(PRE_EXECUTE)
+    decision = await waterfall(listeners, (call.execution,), _allow) if listeners else _ALLOW
+    verdict = (None if decision is _ALLOW else await _follow(call, decision)) or call.obstacle() or _ask_guards(call)
+    if isinstance(verdict, Ask) and not isinstance(decision, Ask):
+        verdict = await _follow(call, verdict) or call.obstacle() or _ask_guards(call)
+    return None if isinstance(verdict, Ask) else verdict
+
+
+async def _follow(call: Call, decision: object) -> ToolExecutionFailure | Parked | None:
     match decision:
         case Allow():
             return None
@@ -95,71 +135,13 @@ async def _decide(call: Call, decision: object) -> ToolExecutionFailure | None:
         case Cancel():
             return ABORTED_BEFORE_DISPATCH
         case Ask():
-            invalid = None if call.definition is None else arguments_refusal(call, call.definition)
-            return call.obstacle() or invalid or call.claims_error or await _seek_approval(call, decision)
+            definition = call.binding.definition
+            invalid = None if definition is None else arguments_refusal(call, definition)
+            return call.obstacle() or invalid or _claims_refusal(call) or await _seek_approval(call, decision)
     raise TypeError(
         f"a {PRE_EXECUTE} listener returned {type(decision).__name__}; "
         "it must return await next(), Allow, Deny, Cancel or Ask"
     )
-
-
-async def _seek_approval(call: Call, ask: Ask) -> ToolExecutionFailure | None:
-    _enter(call, ApprovalAsked(ask.reason))
-    refusal = call.obstacle()  # The log may have failed, or a watcher may have aborted the call.
-    if refusal is not None:
-        _enter(call, ApprovalDecided("cancelled"))
-        return refusal
-    record = call.record
-    answer = (record and record.approval()) or await _ask_approver(call, ask)
-    outcome = "rejected" if isinstance(answer, Reject) else answer
-    cannot_wait = outcome == "deferred" and record is None
-    _enter(call, ApprovalDecided("unavailable" if cannot_wait else outcome))
-    if record is not None:
-        record.note_approval(ask, outcome)
-    if outcome == "allowed-once":
-        return None
-    if call.is_parked:
-        return SUSPENDED
-    if outcome == "cancelled" and call.signal.aborted:
-        return call.aborted_result()
-    if not cannot_wait:
-        return rejection(call, answer, ask.reason)
-    if call.origin.site.approver is None:
-        return _not_approved(call, _NO_APPROVER, ask.reason)
-    return _not_approved(call, _IN_COMPOSITE if _is_beneath_a_durable_call(call) else _NOT_DURABLE, ask.reason)
-
-
-def _enter(call: Call, event: ApprovalAsked | ApprovalDecided) -> None:
-    call.enter(event)
-    above = call.origin.parent
-    while above is not None:
-        for watcher in above.approval_watchers:
-            watcher.call_changed(call, event)
-        above = above.origin.parent
-
-
-async def _ask_approver(call: Call, ask: Ask) -> str | Reject:
-    approver = call.origin.site.approver
-    if approver is None:
-        return "deferred"
-    try:
-        answer = await call_user_code(approver, ApprovalRequest(call.execution, ask.reason, ask.display_reason))
-        if isinstance(answer, Reject) or (type(answer) is str and answer in get_args(ApprovalOutcome)):
-            return answer
-        raise TypeError(f"the approver answered {answer!r}, not a Reject or one of {get_args(ApprovalOutcome)}")
-    except BaseException as error:
-        is_cancelled = fail(call, error, "approver") is None or call.signal.aborted or call.is_parked
-        return "cancelled" if is_cancelled else "unavailable"
-
-
-def _is_beneath_a_durable_call(call: Call) -> bool:
-    parent = call.origin.parent
-    return parent is not None and (parent.record is not None or _is_beneath_a_durable_call(parent))
-
-
-def _not_approved(call: Call, why: str, reason: str | None) -> ToolExecutionFailure:
-    message = f"tool {call.name!r} needs approval, and {why}"
-    return ToolExecutionFailure(ToolFailure(message, ToolErrorInfo("ApprovalError", "NOT_APPROVED", reason)))
 
 
 def _ask_guards(call: Call) -> ToolExecutionFailure | Ask | None:
@@ -173,3 +155,74 @@ def _ask_guards(call: Call) -> ToolExecutionFailure | Ask | None:
             raise TypeError(f"a guard returned {type(verdict).__name__}; it must return a reason, Ask or None")
         ask = ask or verdict
     return ask
+
+
+async def _seek_approval(call: Call, ask: Ask) -> ToolExecutionFailure | Parked | None:
+    """Each request is followed by one decision, whatever happens to the approver."""
+    secrets = call.arguments.secrets()
+    _enter(call, ApprovalAsked(struck(ask.reason, secrets) if secrets and ask.reason else ask.reason))
+    record, word = call.record, "cancelled"
+    try:
+        refusal = call.obstacle()  # The log may have failed, or a watcher may have aborted the call.
+        if refusal is not None:
+            return refusal
+        answer = "allowed-once" if record is not None and record.is_approved(ask) else await _ask_approver(call, ask)
+        word = "rejected" if isinstance(answer, Reject) else answer
+        word = "unavailable" if word == "deferred" and record is None else word
+    finally:
+        _enter(call, ApprovalDecided(word))
+    if word == "allowed-once":
+        if record is not None:
+            record.note_approval(ask)
+        return None
+    if word == "deferred":
+        return Parked(ask)
+    if word == "cancelled" and call.signal.aborted:
+        return call.attempts.aborted_result()
+    if word == "expired":
+        return expired(call.name, "approval")
+    return not_approved(call.name, _why_not_approved(call, answer), ask.reason)
+
+
+def _why_not_approved(call: Call, answer: str | Reject) -> str:
+    if isinstance(answer, Reject):
+        return f"the user rejected it: {answer.message}"
+    if answer != "deferred":
+        return _NOT_APPROVED[answer]
+    has_approver = call.origin.site.approver is not None
+    return f"the answer was deferred, but {why_it_cannot_wait(call)}" if has_approver else _NO_APPROVER
+
+
+def _enter(call: Call, step: ApprovalAsked | ApprovalDecided) -> None:
+    call.enter(step)
+    above = call.origin.parent
+    while above is not None:
+        for watcher in above.watchers_below:
+            watcher.call_changed(call, step)
+        above = above.origin.parent
+
+
+async def _ask_approver(call: Call, ask: Ask) -> str | Reject:
+    approver, backend = call.origin.site.approver, call.origin.site.backend
+    if approver is None:
+        return "deferred"
+    request = ApprovalRequest(call.execution, ask.reason, ask.display_reason, ask.data)
+    try:
+        if call.record is not None:  # What a person is asked about may rest on results that are not yet stored.
+            await call.record.store_results()
+        answer, deadline = "expired", math.inf if ask.expires_in is None else backend.now() + ask.expires_in
+        if ask.expires_in is None:
+            answer = await call_user_code(approver, request)
+        else:
+            with backend.cancel_scope(deadline=deadline):
+                answer = await call_user_code(approver, request)
+        if backend.now() >= deadline:
+            return "expired"
+        if isinstance(answer, Reject) or (type(answer) is str and answer in get_args(ApprovalOutcome)):
+            return answer
+        raise TypeError(f"the approver answered {answer!r}, not a Reject or one of {get_args(ApprovalOutcome)}")
+    except BaseException as error:
+        failed = fail_or_park(call, error, "approver")
+        if isinstance(failed, Parked):
+            raise Parking(failed) from None
+        return "cancelled" if failed is None or call.signal.aborted else "unavailable"

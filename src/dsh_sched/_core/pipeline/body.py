@@ -4,19 +4,22 @@ import contextvars
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..backends.interface import ThreadUnavailable
-from ..tools.definition import ToolDefinition, arguments_for_body, is_threaded, takes_context
+from ..tools.definition import ToolDefinition, manner_of
 from ..values.errors import ToolError, ToolOutputError, is_a
-from ..values.results import ToolExecutionResult, failure, with_remark
+from ..values.results import ToolExecutionFailure, ToolExecutionResult, failure, with_remark
 from . import output
 from .call import Call
 from .execution import BareContext, ToolRunContext
-from .failures import fail
+from .failures import fail_or_park
 from .hooks import call_user_code
 from .life import BODY_ENDED, BODY_STARTED
+from .outcomes import Parked
 from .signal import AbortSignal
+
+BodyEnding: TypeAlias = ToolExecutionResult | Parked | None  # It is None if the body was cancelled.
 
 
 class ThreadUnavailableError(ToolError):
@@ -29,32 +32,42 @@ def _nothing() -> None:
 
 async def run_body(
     call: Call, definition: ToolDefinition, signal: AbortSignal, on_end: Callable[[], None] = _nothing
-) -> ToolExecutionResult | None:
-    """Gives ``None`` if it was cancelled. ``on_end`` is called as soon as the body ends, maybe in its thread."""
-    context = _context_for(call, signal) if takes_context(definition) else BareContext(call)
-    arguments = arguments_for_body(definition, call.arguments, call.defaults) if call.defaults else call.arguments
-    call.begin_attempt()
+) -> BodyEnding:
+    """``on_end`` is called as soon as the body ends, maybe in its thread."""
+    is_threaded, takes_context = manner_of(definition)
+    context = _context_for(call, signal) if takes_context else BareContext(call)
+    arguments, attempts, has_returned = call.arguments.for_body(definition), call.attempts, False
+    attempts.begin()
+    replay = call.record.begin_replay() if definition.resumable and call.record is not None else None
     call.enter(BODY_STARTED)
+    ending: BodyEnding
     try:
         try:
-            if is_threaded(definition):
+            if is_threaded:
                 value = await _in_thread(call, definition, arguments, context, on_end)
             else:
                 value = await call_user_code(definition.execute, arguments, context)
-            call.has_returned = True
+            has_returned = True
         finally:
             on_end()
+            attempts.end(has_returned=has_returned, was_cut_short=call.signal.aborted and definition.cancellable)
             call.enter(BODY_ENDED)
-        result: ToolExecutionResult | None = await output.success_without_stall(call, definition, value)
+        ending = await output.success_without_stall(call, definition, value)
     except BaseException as error:
-        result = fail(call, error, "body")
-        if result is not None and is_a(error, ToolOutputError) and not definition.read_only:
-            result = with_remark(result, "the tool had run to its end, and its effects stand")
-    call.body_result = result
-    return result
+        ending = fail_or_park(call, error, "body")
+        is_refused = is_a(error, ToolOutputError) and not definition.read_only
+        if is_refused and isinstance(ending, ToolExecutionFailure):
+            ending = with_remark(ending, "the tool had run to its end, and its effects stand")
+    if replay is not None:
+        ending = replay.conclude(ending)
+    if isinstance(ending, Parked):
+        attempts.note_parking()
+    else:
+        attempts.note_result(ending)
+    return ending
 
 
-async def run_watched_body(call: Call, definition: ToolDefinition, is_wrapped: bool) -> ToolExecutionResult | None:
+async def run_watched_body(call: Call, definition: ToolDefinition, is_wrapped: bool) -> BodyEnding:
     """For a body that has a deadline or a shield, or that a wrapper may cancel without aborting the call."""
     backend, timeout_ms = call.origin.site.backend, definition.timeout_ms
     deadline = math.inf if timeout_ms is None else backend.now() + timeout_ms / 1000
@@ -69,29 +82,25 @@ async def run_watched_body(call: Call, definition: ToolDefinition, is_wrapped: b
         if stopped_at == math.inf:  # Else it has ended, and the loop was only slow to hear of that.
             on_end()
             signal.abort(call.signal.reason)
-            call.watch_drain()
+            call.stop.watch_drain()
 
-    async def run() -> ToolExecutionResult | None:
-        if signal.aborted or call.obstacle():  # While it was on its way to a task of its own.
+    async def run() -> BodyEnding:
+        if signal.aborted or call.obstacle():  # That came while the body was on its way to a task of its own.
             return None
         if not definition.cancellable:
-            call.is_uncancellable = True
+            call.stop.make_uncancellable()
         return await run_body(call, definition, signal, on_end)
 
     attempt = backend.attempt(deadline, on_cancel, shield=not definition.cancellable, is_wrapped=is_wrapped)
-    outer_scope, call.attempt = call.cancel_scope, attempt
-    if not is_wrapped:  # Only the body is left to cancel, and it must not be cancelled twice.
-        call.cancel_scope = None
-    try:
-        result = await attempt.run(run)
-    finally:
-        call.attempt, call.cancel_scope = None, outer_scope
-        call.has_drained()
+    with call.stop.attempting(attempt, is_wrapped=is_wrapped):
+        ending = await attempt.run(run)
+    if isinstance(ending, Parked):
+        return ending
     if deadline <= stopped_at < math.inf:
-        call.body_result = _timed_out(call, definition)
-        return call.body_result
-    if result is not None and (result.is_error or not signal.aborted):
-        return result
+        call.attempts.note_result(_timed_out(call, definition))
+        return call.attempts.result
+    if ending is not None and (ending.is_error or not signal.aborted):
+        return ending
     if is_wrapped:
         await attempt.pass_cancellation_on()
     return None
@@ -100,7 +109,7 @@ async def run_watched_body(call: Call, definition: ToolDefinition, is_wrapped: b
 def _timed_out(call: Call, definition: ToolDefinition) -> ToolExecutionResult:
     """A bare timeout would tell the model that it may simply call again."""
     message = f"the call timed out after {definition.timeout_ms:g} ms"
-    if call.has_returned and not definition.read_only:
+    if call.attempts.has_returned and not definition.read_only:
         message += ", but the tool then succeeded; its effects stand, and only its result was discarded"
     elif not definition.read_only:
         message += "; it may have had effects"

@@ -10,56 +10,54 @@ import attrs
 
 from ..tools.definition import ContentHook
 from ..values.content import ContentBlock, freeze_content, text_of
-from ..values.errors import ToolFailure
+from ..values.errors import ToolError, ToolFailure, is_a
 from ..values.json import FrozenList
 from ..values.results import ToolExecutionFailure, ToolExecutionResult, is_abort
 from . import output
 from .call import Call
 from .decisions import KEEP, Accept, Block
 from .execution import PtcDispatchLog
-from .failures import fail
+from .failures import fail, fail_or_park, unless_it_waited, without_secrets
 from .grace import Grace
 from .hooks import DISPATCH_LOG, POST_EXECUTE, REDACT, RESULT, Listener, call_plain_user_code, waterfall
-from .life import LogCopyMade
+from .life import COMMIT_BEGAN, LogCopyMade
+from .outcomes import Parked, Parking
 from .redaction import Redaction
 
 _ACCEPT = Accept()
 _PLACEHOLDER = freeze_content("[not logged: the call was aborted before its log listeners finished]")
 
 
-async def commit(call: Call, grace: Grace) -> None:
-    """Make ``call.result`` final and tell the observers, unless the call is parked on the way. Raises nothing."""
-    hooks, result = call.origin.site.hooks, call.result
+async def commit(call: Call, grace: Grace) -> ToolExecutionResult | Parked:
+    """The final result of a settled call, of which the observers have been told. Raises nothing."""
+    call.enter(COMMIT_BEGAN)
+    hooks, binding, result = call.origin.site.hooks, call.binding, call.result
     has_secrets = call.origin.site.layer.registry.has_secrets
-    if has_secrets and result.error is not None:
-        result = call.strike_secrets(result)
     redaction = Redaction(call, hooks.of(REDACT)) if hooks.of(REDACT) else None
-    if redaction:
-        result = await redaction.apply(result)
-    if call.reviewed:
-        if call.project_content is not None:
-            result = _rewritten(call, result, call.project_content, "project_content")
+    result = without_secrets(call, result) if has_secrets else result
+    result = await redaction.apply(result) if redaction else result
+    try:
+        if call.is_reviewed and binding.project_content is not None:
+            result = _rewritten(call, result, binding.project_content, "project_content")
             result = await redaction.apply(result) if redaction else result
-        listeners = hooks.of(POST_EXECUTE)
-        if listeners and not call.is_parked:
-            result = await _reviewed(call, result, listeners, grace)
-    if call.signal.aborted and not result.is_error and not call.keeps_its_result:
-        result = _in_place_of(result, call.aborted_result())
-    if call.finalize_content is not None and not call.is_parked:
-        result = _rewritten(call, result, call.finalize_content, "finalize_content")
-    if call.is_parked:
-        return
+        if call.is_reviewed and hooks.of(POST_EXECUTE):
+            result = await _reviewed(call, result, hooks.of(POST_EXECUTE), grace)
+        if call.signal.aborted and not result.is_error and not call.keeps_its_result:
+            result = _in_place_of(result, call.attempts.aborted_result())
+        if binding.finalize_content is not None:
+            result = _rewritten(call, result, binding.finalize_content, "finalize_content")
+    except Parking as parking:
+        return parking.parked
     if has_secrets:
-        call.hand_secrets_up()
-        result = result if result.error is None else call.strike_secrets(result)
-    if redaction:
-        result = await redaction.apply(result)
-    call.result = result
+        call.arguments.hand_secrets_up()
+        result = without_secrets(call, result)
+    result = await redaction.apply(result) if redaction else result
     for observer in hooks.of(RESULT):
         try:
             call_plain_user_code(observer, call.execution, result)
         except BaseException as error:
-            fail(call, error, f"{RESULT} listener", can_park=False)
+            fail(call, error, f"{RESULT} listener")
+    return result
 
 
 async def _reviewed(
@@ -69,21 +67,23 @@ async def _reviewed(
         try:
             result = await _decided(call, result, await waterfall(listeners, (call.execution, result), _accept))
         except BaseException as error:
-            failed = fail(call, error, f"{POST_EXECUTE} listener")
-            result = _cut_short(call) if failed is None else _unless_cut_short(call, result, failed)
+            result = _after_failure(call, result, error, f"{POST_EXECUTE} listener")
     return result
 
 
-def _cut_short(call: Call) -> ToolExecutionFailure:
-    """The call of an interrupted run is parked instead, and commits on resuming."""
-    run = call.origin.run
-    if run is not None and run.is_interrupted:
-        call.is_parked = True
-    return call.aborted_result()
-
-
-def _unless_cut_short(call: Call, result: ToolExecutionResult, failed: ToolExecutionFailure) -> ToolExecutionFailure:
-    return _in_place_of(result, _cut_short(call) if is_abort(failed) else failed)
+def _after_failure(call: Call, result: ToolExecutionResult, error: BaseException, culprit: str) -> ToolExecutionFailure:
+    """What takes the place of the result when user code fails. Raises `Parking` if the commit is to be made again."""
+    failed, run = fail_or_park(call, error, culprit), call.origin.run
+    if failed is None or (isinstance(failed, ToolExecutionFailure) and is_abort(failed)):
+        if run is not None and run.is_interrupted:
+            raise Parking
+        aborted = call.attempts.aborted_result()
+        return aborted if failed is None else _in_place_of(result, aborted)
+    if isinstance(failed, ToolExecutionFailure) and not is_a(error, ToolError):
+        failed = unless_it_waited(call, failed, f"the {culprit}")
+    if isinstance(failed, Parked):
+        raise Parking(failed)
+    return _in_place_of(result, failed)
 
 
 async def log_sub_call(call: Call, grace: Grace) -> None:
@@ -107,9 +107,9 @@ async def log_sub_call(call: Call, grace: Grace) -> None:
             content = await waterfall(call.origin.site.hooks.of(DISPATCH_LOG), (dispatch,), unchanged)
             result = attrs.evolve(result, content=freeze_content(content))
         except BaseException as error:
-            if fail(call, error, f"{DISPATCH_LOG} listener", can_park=False) in (None, call.aborted_result()):
+            if fail(call, error, f"{DISPATCH_LOG} listener") in (None, call.attempts.aborted_result()):
                 result = attrs.evolve(result, content=_PLACEHOLDER, meta=None)
-    call.enter(LogCopyMade(result))
+    call.notify(LogCopyMade(result))
 
 
 async def _accept() -> Accept:
@@ -125,7 +125,7 @@ def _rewritten(call: Call, result: ToolExecutionResult, hook: ContentHook, name:
         content = call_plain_user_code(hook, call.execution, result)
         return result if content is None else attrs.evolve(result, content=freeze_content(content))
     except BaseException as error:
-        return _unless_cut_short(call, result, fail(call, error, name) or call.aborted_result())
+        return _after_failure(call, result, error, name)
 
 
 async def _decided(call: Call, result: ToolExecutionResult, decision: object) -> ToolExecutionResult:
@@ -141,9 +141,9 @@ async def _decided(call: Call, result: ToolExecutionResult, decision: object) ->
         )
     contexts = FrozenList((*result.additional_contexts, *decision.additional_contexts))
     if decision.value is not KEEP:
-        if result.is_error or call.definition is None:
+        if result.is_error or call.binding.definition is None:
             raise TypeError(f"a {POST_EXECUTE} listener cannot replace the value of a failed call")
-        replaced = await output.success_without_stall(call, call.definition, decision.value)
+        replaced = await output.success_without_stall(call, call.binding.definition, decision.value)
         result = attrs.evolve(replaced, concludes_turn=result.concludes_turn)
     elif decision.content is not None:
         result = attrs.evolve(result, content=decision.content)

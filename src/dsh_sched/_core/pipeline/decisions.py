@@ -9,6 +9,7 @@ from attrs.validators import instance_of, optional
 from ..values.content import ContentBlock, UserMessage, freeze_content, freeze_contexts
 from ..values.errors import ToolErrorInfo
 from ..values.json import freeze
+from ..values.pending import checked_data, checked_expiry
 from .execution import ToolExecution
 
 
@@ -42,11 +43,16 @@ def _display_text(text: str | Mapping[str, str] | None) -> str | Mapping[str, st
 
 @attrs.frozen
 class Ask:
-    """Run only if the approver allows it. ``reason`` is logged; ``display_reason`` is for the prompt."""
+    """Run only if the approver allows it. An approval covers this ``reason``, which is logged, and no other.
+
+    ``display_reason`` and the JSON ``data`` are for whoever answers. After ``expires_in`` seconds the call fails.
+    """
 
     kind: ClassVar[Literal["ask"]] = "ask"
     reason: str | None = attrs.field(default=None, validator=optional(instance_of(str)))
     display_reason: str | Mapping[str, str] | None = attrs.field(default=None, converter=_display_text)
+    data: Any = attrs.field(default=None, converter=checked_data)
+    expires_in: float | None = attrs.field(default=None, converter=checked_expiry)
 
 
 class _Keep:
@@ -90,11 +96,12 @@ class ApprovalRequest:
     execution: ToolExecution
     reason: str | None
     display_reason: str | Mapping[str, str] | None
+    data: Any = None
 
 
 @attrs.frozen
 class Reject:
-    """A refusal by an approver, or by whoever resumes a run. ``message`` is shown to the model."""
+    """A refusal by an approver, or by whoever answers a pending item. ``message`` is shown to the model."""
 
     message: str = attrs.field(validator=instance_of(str))
 

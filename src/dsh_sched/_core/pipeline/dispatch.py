@@ -11,98 +11,103 @@ from ..values.json import FrozenList
 from ..values.results import SUSPENDED, ToolExecutionFailure, ToolExecutionResult, failure, failure_from, is_abort
 from . import output
 from .admit import arguments_refusal, mode_refusal
-from .body import run_body, run_watched_body
+from .body import BodyEnding, run_body, run_watched_body
 from .budget import wait_for_rates
 from .call import Call
 from .classify import classify
-from .failures import fail
+from .failures import fail_or_park
 from .hooks import EXECUTE, LIMIT, Listener, waterfall
 from .life import DISPATCH_BEGAN
+from .outcomes import Outcome, Parked, Settled
 
 
-async def dispatch(call: Call) -> None:
-    """Run an admitted call to its end and settle it. Raises nothing."""
+async def dispatch(call: Call) -> Outcome:
+    """Run an admitted call to its end. Raises nothing."""
     call.enter(DISPATCH_BEGAN)
-    wrappers, reviewed = call.origin.site.hooks.of(EXECUTE), True
-    result: ToolExecutionResult | None
+    wrappers, is_reviewed, attempts = call.origin.site.hooks.of(EXECUTE), True, call.attempts
     try:
         result = await (_through_wrappers(call, wrappers) if wrappers else _attempt(call, False))
     except BaseException as error:
-        result = fail(call, error, "wrapper")
-        reviewed = result is None
+        result = fail_or_park(call, error, "wrapper")
+        is_reviewed = result is None
+    if isinstance(result, Parked):
+        return result
     if result is None or call.signal.aborted:
         result = _after_abort(call, result)
-    if call.concludes_turn and not result.is_error:
+    if attempts.concludes_turn and not result.is_error:
         result = attrs.evolve(result, concludes_turn=True)
-    if call.contexts:
-        result = attrs.evolve(result, additional_contexts=FrozenList((*call.contexts, *result.additional_contexts)))
-    call.settle(result, reviewed=reviewed)
+    if attempts.contexts:
+        result = attrs.evolve(result, additional_contexts=FrozenList((*attempts.contexts, *result.additional_contexts)))
+    return Settled(result, is_reviewed=is_reviewed)
 
 
 def _after_abort(call: Call, result: ToolExecutionResult | None) -> ToolExecutionResult:
+    aborted = call.attempts.aborted_result()
     if call.keeps_its_result:
         is_real = result is not None and not is_abort(result)
-        return (result if is_real else call.body_result) or call.aborted_result()
+        return (result if is_real else call.attempts.result) or aborted
     if result is None:
-        return call.aborted_result()
-    if result.is_error:
-        return result
-    return attrs.evolve(call.aborted_result(), additional_contexts=result.additional_contexts)
+        return aborted
+    return result if result.is_error else attrs.evolve(aborted, additional_contexts=result.additional_contexts)
 
 
-async def _through_wrappers(call: Call, wrappers: tuple[Listener, ...]) -> ToolExecutionResult:
+async def _through_wrappers(call: Call, wrappers: tuple[Listener, ...]) -> ToolExecutionResult | Parked:
+    """Once an attempt has parked the call, each ``next()`` gives ``SUSPENDED``, and no wrapper can change that."""
     latest: ToolExecutionResult | None = None
+    parked: Parked | None = None
     is_open, is_attempting = True, False
     draining: Waiter | None = None
     backend = call.origin.site.backend
 
-    def cancel_wrappers() -> None:
-        """Under asyncio the body has used up the one cancellation that an abort brings."""
-        if call.signal.aborted and call.cancel_scope is not None:
-            call.cancel_scope.cancel()
-
     async def attempt() -> ToolExecutionResult:
-        nonlocal latest, is_attempting
+        nonlocal latest, parked, is_attempting
         if is_attempting or not is_open:
             raise RuntimeError("next() may be called again only after it has returned, and inside the wrapper")
-        if call.is_parked:
+        if parked is not None:
             await backend.let_others_run()  # A wrapper that retries without end must not stop the loop.
             return SUSPENDED
-        cancel_wrappers()
+        call.stop.cancel_wrappers()
         await backend.raise_if_cancelled()
         is_attempting = True
         try:
             # Where the wrapper can see a cancellation, it gets that. One that shields gets a result.
-            latest = await _attempt(call, True) or call.aborted_result()
+            ending = await _attempt(call, True) or call.attempts.aborted_result()
+            latest, parked = (SUSPENDED, ending) if isinstance(ending, Parked) else (ending, None)
         finally:
             is_attempting = False
             if draining is not None:
                 draining.wake()
-        cancel_wrappers()
+        call.stop.cancel_wrappers()
         return latest
 
     try:
-        answer = await waterfall(wrappers, (call.execution,), attempt)
-    finally:
-        is_open = False
-        if is_attempting:  # A wrapper has left next() running in another task.
-            draining = backend.waiter()
-            await draining.park()
+        try:
+            answer = await waterfall(wrappers, (call.execution,), attempt)
+        finally:
+            is_open = False
+            if is_attempting:  # A wrapper has left next() running in another task.
+                draining = backend.waiter()
+                await draining.park()
+    except (Exception, backend.Cancelled):
+        if parked is None:
+            raise
+    if parked is not None:
+        return parked
     if latest is not None and answer is latest:
         return latest
     return await output.from_wrapper(call, answer, latest)
 
 
-async def _attempt(call: Call, is_wrapped: bool) -> ToolExecutionResult | None:
-    """Run the body once. Gives ``None`` if it was cancelled."""
+async def _attempt(call: Call, is_wrapped: bool) -> BodyEnding:
+    """Run the body once."""
     site = call.origin.site
-    definition = site.layer.resolve(call.name)
-    refusal = call.obstacle()
+    definition = call.binding.look_up()
+    refusal: ToolExecutionFailure | Parked | None = call.obstacle()
     if refusal is not None:
         return None if call.signal.aborted else refusal
     if definition is None:
         return unknown_tool(call)
-    if definition is not call.definition:
+    if definition is not call.binding.definition:
         refusal = _change_tool(call, definition)
     refusal = refusal or arguments_refusal(call, definition)
     log = call.origin.log
@@ -122,25 +127,25 @@ async def _attempt(call: Call, is_wrapped: bool) -> ToolExecutionResult | None:
 
 
 def _change_tool(call: Call, definition: ToolDefinition) -> ToolExecutionFailure | None:
-    """The call may run a tool that has replaced its own, if what it holds covers that too."""
+    """The call may run a tool that has replaced its own, if what it holds and what policy saw cover that too."""
     refusal = mode_refusal(call)
     if refusal is not None:
         return refusal
-    held = call.shared_claims
-    mode = classify(call, definition)
-    is_covered = call.claims_error is None and call.shared_claims in (None, held)
-    call.shared_claims = held
-    has_unseen_defaults = bool(defaults_for(definition, call.with_defaults(call.arguments)))
-    if not is_covered or has_unseen_defaults or (call.mode.kind != "exclusive" and mode != call.mode):
+    binding = call.binding
+    held, has_unseen_defaults = binding.shared_claims, bool(defaults_for(definition, call.arguments.whole))
+    mode = classify(call)
+    is_covered = binding.claims_error is None and binding.shared_claims in (None, held)
+    binding.note_claims(held)
+    if not is_covered or has_unseen_defaults or (binding.mode.kind != "exclusive" and mode != binding.mode):
         message = f"tool {definition.name!r} was replaced while the call waited; call it again"
         return failure(message, "ToolChangedError", "TOOL_CHANGED")
-    call.bind(definition)
+    binding.bind(definition)
     return None
 
 
-async def _store_start(call: Call) -> ToolExecutionFailure | None:
+async def _store_start(call: Call) -> ToolExecutionFailure | Parked | None:
     """This comes after every other wait, so that a crash in a long one leaves no doubt about the call."""
-    refusal = call.obstacle()
+    refusal: ToolExecutionFailure | Parked | None = call.obstacle()
     if refusal is None and call.record is not None:
         refusal = await call.record.store_start()
     return refusal or call.obstacle()

@@ -1,9 +1,10 @@
 """A call as its caller writes it, and as listeners and bodies see it."""
 
+import inspect
 import json
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self
 
 import attrs
@@ -11,8 +12,10 @@ import attrs
 from ..tools.definition import InjectedContext, ToolSchema
 from ..values.content import ContentBlock, UserMessage, freeze_contexts
 from ..values.errors import message_of
-from ..values.json import CheckedDict, NotJsonError, TooMuchWork
+from ..values.json import CheckedDict, NotJsonError, TooMuchWork, thaw
 from ..values.large import HostFreezer
+from ..values.pending import checked_json
+from .attempts import Attempts
 from .signal import AbortSignal
 
 if TYPE_CHECKING:
@@ -83,6 +86,17 @@ class ToolCall:
         return attrs.evolve(self, arguments=HostFreezer.sealed(snapshot_of(self.arguments)))
 
 
+class Steps(Protocol):
+    """The record of a resumable tool's steps."""
+
+    async def step(self, name: str, compute: Callable[[], Awaitable[Any]]) -> Any:
+        """The frozen value of this step, from the record or else from ``compute``."""
+
+
+class _ShownArguments(Protocol):
+    def shown(self) -> Any: ...
+
+
 class LiveCall(Protocol):
     """What an execution may ask of the call that it shows."""
 
@@ -93,10 +107,11 @@ class LiveCall(Protocol):
     @property
     def idempotency_key(self) -> str: ...
     @property
-    def shown_arguments(self) -> Any: ...
+    def arguments(self) -> _ShownArguments: ...
+    @property
+    def attempts(self) -> Attempts: ...
     async def off_loop(self, function: Callable[[], Any], *, shield: bool) -> Any: ...
-    def defer_contexts(self, contexts: Sequence[UserMessage]) -> None: ...
-    def conclude_turn(self) -> None: ...
+    def steps(self) -> Steps | None: ...
     def report_progress(self, message: str | None, done: float | None, total: float | None) -> None: ...
 
 
@@ -141,7 +156,7 @@ class ToolExecution:
     @property
     def masked_arguments(self) -> Any:
         """The arguments as they may be shown, with a mask for each secret, even if the tool is hidden or gone."""
-        return owner_of(self.token).shown_arguments
+        return owner_of(self.token).arguments.shown()
 
 
 @attrs.frozen(eq=False)
@@ -166,11 +181,26 @@ class ToolRunContext(ToolExecution, InjectedContext, Generic[Deps]):
 
     def defer_context(self, context: UserMessage) -> None:
         """Attach a message to this call's result, for the loop to add after the batch's results."""
-        self._call.defer_contexts(freeze_contexts([context]))
+        self._call.attempts.defer_contexts(freeze_contexts([context]))
 
     def conclude_turn(self) -> None:
         """Ask the loop to stop after this batch, if this call succeeds."""
-        self._call.conclude_turn()
+        self._call.attempts.conclude_turn()
+
+    async def step(self, name: str, function: Callable[[], Any]) -> Any:
+        """In a ``resumable`` tool, record the JSON value of ``function()``, and give it back on resuming.
+
+        What the function returns is awaited if it can be. A name may be used many times, as in a loop.
+        """
+        if not isinstance(name, str) or not callable(function):
+            raise TypeError("ctx.step takes a name and a function, as in ctx.step('reply', lambda: ask(model))")
+
+        async def compute() -> Any:
+            value = function()
+            return checked_json(await value if inspect.isawaitable(value) else value, f"the value of step {name!r}")
+
+        steps = self._call.steps()
+        return thaw(await (compute() if steps is None else steps.step(name, compute)))
 
     def progress(self, message: str | None = None, *, done: float | None = None, total: float | None = None) -> None:
         """Tell activity listeners how far the body has come. Works from any thread."""

@@ -1,31 +1,17 @@
-"""A call's identity, its phases, and the event that marks each step.
+"""The life of a call: its phases, and the events that lead from one to the next.
 
-    QUEUED -> ADMITTING -> DISPATCHING -> SETTLED -> COMMITTING -> COMMITTED
-               |    ^        |     ^
-               v    |        v     |
-              APPROVAL       RUNNING
-
-A call that is refused goes to SETTLED from wherever it is. In a durable run a call may instead be PARKED, and
-one that has not committed when its batch returns is SUSPENDED. Events hold only what the call itself does not.
+This is the one state machine of a call. Each event names the phases that it may come ``after`` and the ``phase`` that
+it leads to. `Call.enter` refuses any other step, the scheduler reads the phase to decide what may happen next, and the
+diagram in ``docs/design.md`` is checked against this table. A notice tells of something and leaves the phase as it is.
 """
 
 import enum
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar
 
 import attrs
 
+from ..values.pending import Pending
 from ..values.results import ToolExecutionResult
-
-
-class CallIdentity(NamedTuple):
-    """Plain data, fixed at submission. ``uid`` is unique among all runtimes, whatever ids the model chose."""
-
-    uid: str
-    parent_uid: str | None
-    call_id: str
-    root_call_id: str
-    name: str
-    agent: str | None
 
 
 class Phase(enum.Enum):
@@ -41,114 +27,138 @@ class Phase(enum.Enum):
     SUSPENDED = enum.auto()
 
 
-class Queued:
-    phase: ClassVar = Phase.QUEUED
+class CallEvent:
+    """What watchers are told. An event holds only what the call itself does not."""
+
+    __slots__ = ()
 
 
-class AdmissionBegan:
-    phase: ClassVar = Phase.ADMITTING
+class Step(CallEvent):
+    """An event that moves a call to another phase."""
+
+    __slots__ = ()
+    after: ClassVar[tuple[Phase, ...]]
+    phase: ClassVar[Phase]
+
+
+class AdmissionBegan(Step):
+    after, phase = (Phase.QUEUED,), Phase.ADMITTING
 
 
 @attrs.frozen
-class ApprovalAsked:
-    phase: ClassVar = Phase.APPROVAL
+class ApprovalAsked(Step):
+    after, phase = (Phase.ADMITTING,), Phase.APPROVAL
     reason: str | None
 
 
 @attrs.frozen
-class ApprovalDecided:
-    phase: ClassVar = Phase.ADMITTING
+class ApprovalDecided(Step):
+    after, phase = (Phase.APPROVAL,), Phase.ADMITTING
     outcome: str
 
 
-class DispatchBegan:
-    """It has been admitted, and holds its shared claims and its places under limits."""
+class DispatchBegan(Step):
+    """The call has been admitted, and holds its shared claims and its places under limits."""
 
-    phase: ClassVar = Phase.DISPATCHING
+    after, phase = (Phase.ADMITTING,), Phase.DISPATCHING
 
 
-class BodyStarted:
-    """Once for each attempt."""
+class BodyStarted(Step):
+    """This comes once for each attempt."""
 
-    phase: ClassVar = Phase.RUNNING
+    after, phase = (Phase.DISPATCHING,), Phase.RUNNING
+
+
+class BodyEnded(Step):
+    after, phase = (Phase.RUNNING,), Phase.DISPATCHING
+
+
+class BecameSettled(Step):
+    """The call has a result, which policy has not yet reviewed. An abort settles a call that is queued or parked."""
+
+    after, phase = (Phase.DISPATCHING, Phase.ADMITTING, Phase.QUEUED, Phase.PARKED, Phase.COMMITTING), Phase.SETTLED
+
+
+class BecameParked(Step):
+    """The call can go no further until its durable run is resumed."""
+
+    after, phase = (Phase.ADMITTING, Phase.DISPATCHING, Phase.QUEUED, Phase.COMMITTING), Phase.PARKED
+
+
+class CommitBegan(Step):
+    after, phase = (Phase.SETTLED,), Phase.COMMITTING
 
 
 @attrs.frozen
-class Progressed:
-    phase: ClassVar = Phase.RUNNING
+class Committed(Step):
+    """The call's result is final. With ``log_copy_follows``, the log waits for `LogCopyMade`."""
+
+    after, phase = (Phase.COMMITTING,), Phase.COMMITTED
+    log_copy_follows: bool = False
+
+
+class Dropped(Step):
+    """The call's program ended before the call had started, so nobody is left to answer."""
+
+    after, phase = (Phase.SETTLED,), Phase.COMMITTED
+
+
+@attrs.frozen
+class Suspended(Step):
+    """The call's batch is returning, and the call has not committed. A resumption makes a new `Call` of it."""
+
+    after, phase = (Phase.PARKED, Phase.QUEUED, Phase.SETTLED), Phase.SUSPENDED
+    was_parked: bool
+
+
+STEPS: tuple[type[Step], ...] = (
+    *(AdmissionBegan, ApprovalAsked, ApprovalDecided, DispatchBegan, BodyStarted, BodyEnded),
+    *(BecameSettled, BecameParked, CommitBegan, Committed, Dropped, Suspended),
+)
+
+
+# The notices.
+
+
+class Queued(CallEvent):
+    """The call has been handed to its batch."""
+
+
+@attrs.frozen
+class Progressed(CallEvent):
     message: str | None
     done: float | None
     total: float | None
 
 
-class BodyEnded:
-    phase: ClassVar = Phase.DISPATCHING
+@attrs.frozen
+class ItemOpened(CallEvent):
+    """The call waits for the answer to a new pending item."""
 
-
-class Settled:
-    """It has a result, which policy has not yet reviewed."""
-
-    phase: ClassVar = Phase.SETTLED
-
-
-class Parked:
-    phase: ClassVar = Phase.PARKED
-
-
-class CommitBegan:
-    phase: ClassVar = Phase.COMMITTING
+    item: Pending
 
 
 @attrs.frozen
-class Committed:
-    """Its result is final. With ``log_copy_follows``, the log waits for `LogCopyMade`."""
+class ItemAnswered(CallEvent):
+    """The call is about to act on the answer to an item. ``answer`` is a word, and never a value or a message."""
 
-    phase: ClassVar = Phase.COMMITTED
-    log_copy_follows: bool = False
+    item: Pending
+    answer: str
+    by: str | None
+    answered_at: float | None
 
 
 @attrs.frozen
-class LogCopyMade:
-    phase: ClassVar = Phase.COMMITTED
+class LogCopyMade(CallEvent):
     result: ToolExecutionResult
 
 
-class Dropped:
-    """Its program ended before it had started, so nobody is left to answer."""
-
-    phase: ClassVar = Phase.COMMITTED
-
-
-@attrs.frozen
-class Suspended:
-    phase: ClassVar = Phase.SUSPENDED
-    was_parked: bool
-
-
-CallEvent: TypeAlias = (
-    Queued
-    | AdmissionBegan
-    | ApprovalAsked
-    | ApprovalDecided
-    | DispatchBegan
-    | BodyStarted
-    | Progressed
-    | BodyEnded
-    | Settled
-    | Parked
-    | CommitBegan
-    | Committed
-    | LogCopyMade
-    | Dropped
-    | Suspended
-)
-
-# Made once, as every call passes them.
+# These are made once, as every call passes them.
 QUEUED = Queued()
 ADMISSION_BEGAN = AdmissionBegan()
 DISPATCH_BEGAN = DispatchBegan()
 BODY_STARTED = BodyStarted()
 BODY_ENDED = BodyEnded()
-SETTLED = Settled()
+BECAME_SETTLED = BecameSettled()
 COMMIT_BEGAN = CommitBegan()
 COMMITTED = Committed()

@@ -5,13 +5,14 @@ from typing import Any
 
 from ..log import events
 from ..log.journal import LogWriter
+from ..values.pending import Pending
 from ..values.results import SUSPENDED, ToolExecutionResult
 from ..values.striking import MASK
 from . import life
-from .call import Call, Origin, Watcher
+from .call import BatchWatcher, Call, Origin
 
 
-class LogWatcher(Watcher):
+class LogWatcher(BatchWatcher):
     """Writes the events of one batch."""
 
     def __init__(self, origin: Origin, log: LogWriter) -> None:
@@ -19,7 +20,8 @@ class LogWatcher(Watcher):
         self._write = log.write
         self._now = site.stamps.now
         self._is_nested = origin.parent is not None
-        self._batch = {"batch": site.stamps.new_id(), "agent": site.path[-1] if site.path else None}
+        agent = site.path[-1] if site.path else None
+        self._batch = {"batch": site.stamps.new_id(), "agent": agent, "path": list(site.path)}
         self._said: dict[Call, dict[str, Any]] = {}  # What a call's first event said, and its last repeats.
         self._times: dict[Call, dict[str, float]] = {}  # Noted for a call's next event.
 
@@ -45,8 +47,8 @@ class LogWatcher(Watcher):
             handler(self, call, event)
 
     def _admission_began(self, call: Call, event: life.AdmissionBegan) -> None:
-        details = {"mode": call.mode.kind}
-        self._write_call(call, details if call.waited_for is None else {**details, "waitedFor": call.waited_for})
+        details, waited_for = {"mode": call.binding.mode.kind}, call.binding.waited_for
+        self._write_call(call, details if waited_for is None else {**details, "waitedFor": waited_for})
 
     def _approval_asked(self, call: Call, event: life.ApprovalAsked) -> None:
         self._write(events.APPROVAL_ASKED, {**_named(call), **self._batch, "reason": event.reason})
@@ -54,10 +56,18 @@ class LogWatcher(Watcher):
     def _approval_decided(self, call: Call, event: life.ApprovalDecided) -> None:
         self._write(events.APPROVAL_DECIDED, {**_named(call), **self._batch, "outcome": event.outcome})
 
+    def _item_opened(self, call: Call, event: life.ItemOpened) -> None:
+        details = {"reason": event.item.reason, "expiresAt": event.item.expires_at}
+        self._write(events.PENDING_OPENED, {**_named(call), **self._batch, **_about(event.item), **details})
+
+    def _item_answered(self, call: Call, event: life.ItemAnswered) -> None:
+        details = {"answer": event.answer, "by": event.by, "answeredAt": event.answered_at}
+        self._write(events.PENDING_ANSWERED, {**_named(call), **self._batch, **_about(event.item), **details})
+
     def _dispatch_began(self, call: Call, event: life.DispatchBegan) -> None:
         self._times[call] = {"startedAt": self._now()}
 
-    def _stopped(self, call: Call, event: life.Settled | life.Parked) -> None:
+    def _stopped(self, call: Call, event: life.BecameSettled | life.BecameParked) -> None:
         if call in self._said:
             self._times.setdefault(call, {}).setdefault("endedAt", self._now())
 
@@ -82,7 +92,7 @@ class LogWatcher(Watcher):
 
     def _write_call(self, call: Call, details: dict[str, Any]) -> None:
         parent = call.origin.parent
-        arguments = call.masked_arguments
+        arguments = call.arguments.masked()
         if parent is None:
             kind, said = events.CALL, {**_named(call), **self._batch}
         else:
@@ -99,8 +109,11 @@ class LogWatcher(Watcher):
             }
         self._said[call] = said
         data = {**said, "arguments": arguments, **self._times.pop(call, {})}
-        if call.malformed is not None and call.malformed.text:
-            data["rawArguments"] = MASK if call.secretive_tools() else call.malformed.text
+        malformed = call.arguments.malformed
+        if malformed is not None and malformed.text:
+            data["rawArguments"] = MASK if call.arguments.secretive_tools() else malformed.text
+        if call.record is not None:
+            data["key"] = call.record.key
         self._write(kind, data | details)
 
     def _write_result(self, call: Call, result: ToolExecutionResult) -> None:
@@ -112,13 +125,19 @@ def _named(call: Call) -> dict[str, Any]:
     return {"callId": call.call_id, "name": call.name, "uid": call.uid}
 
 
+def _about(item: Pending) -> dict[str, Any]:
+    return {"pendingId": item.id, "kind": item.kind, "askedAt": item.asked_at}
+
+
 _HANDLERS: dict[type, Any] = {
     life.AdmissionBegan: LogWatcher._admission_began,
     life.ApprovalAsked: LogWatcher._approval_asked,
     life.ApprovalDecided: LogWatcher._approval_decided,
     life.DispatchBegan: LogWatcher._dispatch_began,
-    life.Settled: LogWatcher._stopped,
-    life.Parked: LogWatcher._stopped,
+    life.ItemOpened: LogWatcher._item_opened,
+    life.ItemAnswered: LogWatcher._item_answered,
+    life.BecameSettled: LogWatcher._stopped,
+    life.BecameParked: LogWatcher._stopped,
     life.CommitBegan: LogWatcher._commit_began,
     life.Committed: LogWatcher._committed,
     life.LogCopyMade: LogWatcher._log_copy_made,

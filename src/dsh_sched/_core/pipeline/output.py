@@ -64,14 +64,14 @@ def _checked_and_encoded(call: Call, definition: ToolDefinition, value: Any) -> 
     value = _checked(definition, value, promptly=False)
     text = to_json_text(value) if definition.output.render is None and type(value) is not str else None
     is_recorded = call.record is not None
-    call.kept_texts += (keep_text(value, text, as_utf8=call.origin.parent is not None, as_ascii=is_recorded),)
+    call.attempts.keep(keep_text(value, text, as_utf8=call.origin.parent is not None, as_ascii=is_recorded))
     if is_recorded or call.origin.log is not None:  # They hold the content, which is this unless the tool renders.
-        call.kept_texts += (keep_text(value if type(value) is str else text),)
+        call.attempts.keep(keep_text(value if type(value) is str else text))
     return value, text
 
 
 def _rendered(call: Call, definition: ToolDefinition, value: Any, text: str | None) -> ToolExecutionSuccess:
-    name, output, arguments = definition.name, definition.output, call.arguments
+    name, output, arguments = definition.name, definition.output, call.arguments.whole
     part = "render"
     try:
         if output.render is None:
@@ -84,8 +84,7 @@ def _rendered(call: Call, definition: ToolDefinition, value: Any, text: str | No
     except Exception as error:
         if any(is_a(error, *kinds) for kinds in call.origin.site.hooks.of(PROPAGATE)):
             raise
-        (words,) = explain(call, error, [error], part)
-        raise ToolOutputError(f"the {part} of tool {name!r} failed: {words}") from None
+        raise ToolOutputError(f"the {part} of tool {name!r} failed: {explain(call, error, part)}") from None
     return ToolExecutionSuccess(value, content, meta)
 
 
@@ -98,10 +97,10 @@ async def from_wrapper(call: Call, result: object, latest: ToolExecutionResult |
         raise TypeError(
             f"a {EXECUTE} wrapper returned {type(result).__name__}; it must return await next() or a result"
         )
-    if call.definition is None:
+    if call.binding.definition is None:
         raise ToolOutputError("a wrapper gave a value for an unknown tool, so there is no schema to check it by")
     if latest is None or latest.is_error or latest.value is not result.value:
-        latest = await success_without_stall(call, call.definition, result.value)
+        latest = await success_without_stall(call, call.binding.definition, result.value)
     return attrs.evolve(
         latest,
         additional_contexts=freeze_contexts(result.additional_contexts),

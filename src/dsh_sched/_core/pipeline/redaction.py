@@ -17,8 +17,10 @@ from ..values.errors import ToolFailure
 from ..values.json import NEVER_LARGE, FrozenList, freeze, is_large, to_text
 from ..values.large import freeze_large
 from ..values.results import ToolExecutionResult, ToolExecutionSuccess
+from ..values.striking import struck_json
 from .call import Call
 from .failures import fail
+from .hooks import REDACT
 
 
 class Redactor(Protocol):
@@ -43,7 +45,7 @@ class Redaction:
             try:
                 self._clean = self._in_rest(await self._in_value(result))
             except BaseException as error:
-                self._clean = fail(self._call, error, "redaction", can_park=False) or self._call.aborted_result()
+                self._clean = fail(self._call, error, "redaction") or self._call.attempts.aborted_result()
         assert self._clean is not None
         return self._clean
 
@@ -64,8 +66,8 @@ class Redaction:
 
     def _rendered_again(self, result: ToolExecutionSuccess, value: Any) -> ToolExecutionSuccess:
         """A match cannot be found in the old text, where it may have been escaped, numbered by line or cut short."""
-        assert self._call.definition is not None
-        output, arguments = self._call.definition.output, self._call.arguments
+        assert self._call.binding.definition is not None
+        output, arguments = self._call.binding.definition.output, self._call.arguments.whole
 
         def rendered(value: Any) -> Sequence[ContentBlock]:
             return _plain(value) if output.render is None else freeze_content(output.render(arguments, value))
@@ -114,3 +116,15 @@ class Redaction:
 
 def _plain(value: Any) -> Sequence[ContentBlock]:
     return freeze_content(value if isinstance(value, str) else to_text(value))
+
+
+def fit_to_show(call: Call, value: Any) -> Any:
+    """JSON that a pending item shows about the call, without the call's secrets and what the scope redacts."""
+    if secrets := call.arguments.secrets():
+        value = struck_json(value, secrets)
+    try:
+        for redactor in call.origin.site.hooks.of(REDACT):
+            value = redactor.in_json(value)
+    except Exception:
+        return None
+    return value

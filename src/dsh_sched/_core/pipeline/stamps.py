@@ -12,6 +12,10 @@ class Stamps:
         self._clock = clock
         self._epoch = time.time() - clock()
 
+    def wall_time(self) -> float:
+        """Unix time for deadlines that other processes read. It is `now`, unless the machine's clock is ahead."""
+        return max(self.now(), time.time())
+
     def now(self) -> float:
         """Unix time that follows the loop's clock, so it never steps back and a virtual clock shows in the log."""
         return int((self._epoch + self._clock()) * 1e6 + 0.5) / 1e6  # Several times as fast as round.

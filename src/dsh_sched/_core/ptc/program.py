@@ -120,7 +120,7 @@ class Program:
         try:
             first = await self._converse_until_a_call()
             if isinstance(first, Called):  # A program that makes no call needs no scheduler.
-                call.approval_watchers = (self._clock,)
+                call.let_watch_below(self._clock)
                 sub_calls = SubCalls(
                     context, self._host.rules, bindings, attachments, self._parser.answered, self._recording,
                     self._durable,

@@ -13,7 +13,7 @@ from dsh_sandbox.wire import decoded, encoded
 
 from ..backends.interface import Backend
 from ..backends.threads import off_loop
-from ..durable.runs import store_scope
+from ..durable.records import store_scope
 from ..stores.interface import RunBusyError, RunFencedError, RunHold, RunStore, StoreError
 from .deployment import Deployment
 from .session_steps import SessionStep, first_version_base, read_steps

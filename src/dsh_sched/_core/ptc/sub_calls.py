@@ -8,7 +8,7 @@ from ..backends.interface import Tasks
 from ..pipeline.call import Call, call_of
 from ..pipeline.execution import ToolRunContext
 from ..scheduler.driver import Driver
-from ..scheduler.order import Turn
+from ..scheduler.order import Place
 from ..scheduler.rules import Owner, Rules
 from ..tools.definition import ToolDefinition, schema_of
 from ..tools.registry import RUN_CODE
@@ -102,7 +102,7 @@ class SubCalls(Owner):
         self._on_answered = on_answered
         self._recording = recording
         self._durable = durable
-        self._turns: dict[int, Turn[Call]] = {}
+        self._places: dict[int, Place] = {}
         self._numbers: dict[Call, int] = {}
         self._is_stalled = False
         self._has_finished = False
@@ -129,14 +129,14 @@ class SubCalls(Owner):
             return False
         self._is_stalled = False
         self._numbers[call] = number
-        (self._turns[number],) = self.driver.add([call])
+        (self._places[number],) = self.driver.add([call])
         return True
 
     def cancel(self, number: int) -> None:
-        turn = self._turns.get(number)
-        if turn is not None and not turn.item.signal.aborted:
+        place = self._places.get(number)
+        if place is not None and not place.call.signal.aborted:
             self._is_stalled = False
-            self.driver.stopping.abort_one(turn, "the program cancelled the call")
+            self.driver.stopping.abort_one(place, "the program cancelled the call")
 
     def leave_it_waiting(self, frame: Waiting) -> bool:
         """Whether the program waits for what cannot come before its run is resumed."""
@@ -144,15 +144,15 @@ class SubCalls(Owner):
 
     def count_unfinished(self) -> tuple[int, int]:
         """How many calls that the program still wants are running, and how many queued."""
-        wanted = [turn for turn in self._turns.values() if not turn.item.signal.aborted]
-        running = sum(turn.has_started for turn in wanted)
+        wanted = [place for place in self._places.values() if not place.call.signal.aborted]
+        running = sum(place.has_started for place in wanted)
         return running, len(wanted) - running
 
     def finish(self, outcome: Outcome | None) -> None:
         """The program has ended, or without an ``outcome`` has been stopped. Nothing more is replied or recorded."""
         self._has_finished = True
         self._replies.close()
-        if not self._turns:
+        if not self._places:
             return
         if outcome is not None and outcome.ending is SUSPENDED:
             return self.driver.stopping.suspend()
@@ -162,7 +162,7 @@ class SubCalls(Owner):
 
     def on_commit(self, call: Call) -> None:
         number = self._numbers.pop(call)
-        del self._turns[number]
+        del self._places[number]
         self._is_stalled = False
         self._reply_with(number, call.result)
         self._attachments.add(number, call.result)
@@ -185,7 +185,7 @@ class SubCalls(Owner):
         frame = host_frame(number, succeeded, outcome, json_text=None if kept is None else kept.utf8)
         if self._recording is not None:
             self._recording.replied(number, succeeded, outcome)
-        self._replies.send(frame, more_coming=bool(self._turns))
+        self._replies.send(frame, more_coming=bool(self._places))
 
 
 def _id_of(program: ToolRunContext, number: int) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from dsh_sandbox.wire import Step, utf8
 
 from ..durable.programs import ProgramRecord
+from ..durable.replay import ReplayDivergedError
 from ..pipeline.call import call_of
 from ..pipeline.execution import ToolExecution, ToolRunContext
 from ..pipeline.output import Remarked
@@ -72,10 +73,6 @@ class SessionUnavailableError(ToolError):
     code = "SESSION_UNAVAILABLE"
 
 
-class ReplayDivergedError(ToolError):
-    code = "REPLAY_DIVERGED"
-
-
 def run_code_tool(host: Host, registry: Registry) -> ToolDefinition:
     async def execute(arguments: Arguments, context: ToolRunContext) -> object:
         return await _execute(host, None, arguments, context)
@@ -138,9 +135,12 @@ async def _execute(host: Host, session: SessionState | None, arguments: Argument
     config, source = host.sandbox.config, arguments["code"]
     if not arguments["description"].strip():
         raise ToolArgsError("invalid arguments: description must not be blank")
-    if len(source) > config.max_code_bytes or len(utf8(source)) > config.max_code_bytes:
-        raise ToolArgsError(f"invalid arguments: code is longer than the limit of {config.max_code_bytes:,} bytes")
     record = ProgramRecord.of(call_of(context.token))
+    if len(source) > config.max_code_bytes or len(utf8(source)) > config.max_code_bytes:
+        problem = f"code is longer than the limit of {config.max_code_bytes:,} bytes"
+        if record is not None and record.has_waited:
+            raise record.blocked(f"its {problem} that the last worker had as max_code_bytes")
+        raise ToolArgsError(f"invalid arguments: {problem}")
     try:
         durable = None if record is None else DurableProgram(context.call_id, record)
         if durable is not None and durable.outcome is not None:
@@ -150,8 +150,11 @@ async def _execute(host: Host, session: SessionState | None, arguments: Argument
         else:
             outcome = await session.run(source, context, durable, fresh=arguments.get("fresh", False))
     except (SandboxUnavailable, CannotReplay, RunBusyError, StoreError) as error:
-        if record is not None and record.past:  # It is half done, and a failure would end it for good.
-            raise record.suspension(_why_not_resumed(error)) from None
+        # A failure would end for good a program that is half done, or use up the approval that it has waited for.
+        if record is not None and record.past and isinstance(error, (RunBusyError, StoreError)):
+            raise record.suspension(error) from None
+        if record is not None and record.has_waited:
+            raise record.blocked(f"the program could not be resumed: {error}") from None
         raise _refusal(config, error) from None
     if durable is not None and outcome.ending is SUSPENDED:
         raise durable.record.suspension()
@@ -193,11 +196,6 @@ async def _run_alone(host: Host, source: str, context: ToolRunContext, durable: 
             with contextlib.suppress(NeverStarted):
                 return await program.run(context)
     raise SandboxUnavailable("each process made for the program ended before it could read it")
-
-
-def _why_not_resumed(error: Exception) -> Exception:
-    is_of_worker = isinstance(error, (SandboxUnavailable, CannotReplay))
-    return RuntimeError(f"a program could not be resumed: {error}") if is_of_worker else error
 
 
 def _refusal(config: SandboxConfig, error: Exception) -> ToolError:

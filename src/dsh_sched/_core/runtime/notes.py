@@ -22,8 +22,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+from ..durable.records import store_scope
 from ..durable.run import Run
-from ..durable.runs import store_scope
 from ..pipeline.call import Call
 from ..stores.interface import RunBusyError, RunHold, RunStore
 

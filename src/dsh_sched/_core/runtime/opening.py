@@ -10,8 +10,8 @@ from ..backends import on_trio
 from ..backends.choice import current_backend
 from ..backends.interface import Backend, protected_from_ctrl_c
 from ..durable.runs import Runs, StoreTarget
-from ..pipeline.call import Site
 from ..pipeline.hooks import Hooks
+from ..pipeline.site import Site
 from ..pipeline.stamps import Stamps
 from ..ptc.config import SandboxConfig
 from ..ptc.pool import Sandbox

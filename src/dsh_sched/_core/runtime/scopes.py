@@ -9,19 +9,23 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeGuard, over
 import attrs
 
 from ..backends.interface import protected_from_ctrl_c
-from ..durable.answers import Answers
-from ..durable.summary import RunInfo
+from ..durable.answers import Answer, Answers
+from ..durable.listing import RunInfo, RunState
+from ..durable.operations import Operations
+from ..durable.runs import is_replayed
 from ..log.journal import Journal
 from ..pipeline import decisions, execution
 from ..pipeline.activity import Activity, ActivityWatcher
-from ..pipeline.call import Call, Origin, Site
+from ..pipeline.call import Call, Origin
 from ..pipeline.classify import classify
 from ..pipeline.decisions import ApprovalOutcome, PostToolDecision, PreToolDecision, Reject
 from ..pipeline.execution import Deps, ToolCall, ToolExecutionToken, snapshot_of
 from ..pipeline.hooks import ACTIVITY, EVENTS, GUARD, PROPAGATE, WATCH, Hooks, Listener, checked_listener
+from ..pipeline.outcomes import Wait
 from ..pipeline.signal import AbortSignal
+from ..pipeline.site import Site
 from ..ptc.session import SessionState
-from ..scheduler.batch import Batch, Collector
+from ..scheduler.batch import Batch, Collector, checked_signal
 from ..scheduler.rules import Rules
 from ..stores.interface import RunStore
 from ..tools.definition import ToolDefinition, ToolSchema
@@ -29,6 +33,7 @@ from ..tools.modes import ToolExecutionMode
 from ..tools.registry import RESERVED, RUN_CODE, Disposer, Layer, ToolPresentationMode, ToolRestriction
 from ..values.content import ContentBlock
 from ..values.json import thaw
+from ..values.pending import Pending
 from ..values.results import ToolExecutionResult
 from .notes import Notes
 from .services import LogTarget, Services
@@ -160,7 +165,7 @@ class Scope:
     def on(
         self,
         event: Literal["tools/error"],
-        listener: Callable[[ToolExecution, BaseException], str | None],
+        listener: Callable[[ToolExecution, BaseException], str | Wait | None],
         *,
         prepend: bool = False,
     ) -> Disposer: ...
@@ -218,11 +223,7 @@ class Scope:
 
     def execution_mode(self, call: ToolCall) -> ToolExecutionMode:
         """How the call would be scheduled now. Anything doubtful is exclusive."""
-        state = Call(Origin(self._site, None, _raise), call.call_id, call.name, snapshot_of(call.arguments), None)
-        definition = self.get(call.name)
-        if definition is not None:
-            state.take_defaults(definition)
-        return classify(state, definition)
+        return classify(Call(Origin(self._site, None, _raise), call.call_id, call.name, snapshot_of(call.arguments)))
 
     async def execute(
         self, call: ToolCall, *, signal: AbortSignal | None = None, parent: ToolExecutionToken | None = None
@@ -250,7 +251,11 @@ class Scope:
         """
         rules = self._rules(stop_on_error, True)
         if _is_durable(run_id, answers, parent):
-            return await self._services.runs.run_batch(self._site, rules, calls, signal, run_id, answers)
+            return await self._services.runs.run_batch(
+                self._site, rules, calls, checked_signal(signal), run_id, answers
+            )
+        if parent is not None and is_replayed(parent):
+            return await self._services.runs.run_nested(self._site, rules, calls, signal, parent)
         if isinstance(calls, list | tuple) and calls and isinstance(calls[0], ToolCall) and calls[0].name == RUN_CODE:
             self._services.sandbox.give_notice()
         collector = Collector(self._site, rules, parent, signal)
@@ -273,9 +278,12 @@ class Scope:
 
         With ``ordered=False``, calls commit as they end and the batch keeps none of them.
         """
-        rules = self._rules(stop_on_error, ordered)
+        rules, runs = self._rules(stop_on_error, ordered), self._services.runs
         if _is_durable(run_id, answers, parent):
-            async with self._services.runs.open_batch(self._site, rules, signal, run_id, answers) as batch:
+            async with runs.open_batch(self._site, rules, checked_signal(signal), run_id, answers) as batch:
+                yield batch
+        elif parent is not None and is_replayed(parent):
+            async with runs.open_nested(self._site, rules, signal, parent) as batch:
                 yield batch
         else:
             collector = Collector(self._site, rules, parent, signal)
@@ -285,11 +293,40 @@ class Scope:
     async def resume(self, run_id: str, answers: Answers | None = None, *, signal: AbortSignal | None = None) -> Batch:
         """Go on with a durable run of this scope. ``answers`` are by pending id; what has none stays pending."""
         rules = self._services.batch_rules
-        return await self._services.runs.run_batch(self._site, rules, None, signal, run_id, answers)
+        return await self._services.runs.run_batch(self._site, rules, None, checked_signal(signal), run_id, answers)
 
-    async def runs(self) -> list[RunInfo]:
-        """This scope's durable runs, oldest first."""
-        return await self._services.runs.listing(self._site)
+    async def runs(
+        self,
+        *,
+        below: bool = False,
+        state: RunState | None = None,
+        before: float | None = None,
+        limit: int | None = None,
+    ) -> list[RunInfo]:
+        """This scope's durable runs, oldest first. ``below`` adds those of every agent under it, live or not.
+
+        ``before`` is a Unix time, and keeps the runs that have not been updated since.
+        """
+        return await Operations(self._services.runs, self._site).runs(below, state, before, limit)
+
+    async def inbox(self, *, limit: int = 100, after: Pending | str | None = None) -> list[Pending]:
+        """The pending items here and below, oldest first. ``after`` is the last item of a page, or its id."""
+        return await Operations(self._services.runs, self._site).inbox(limit, after)
+
+    async def answer(self, pending_id: str, answer: Answer, *, by: str | None = None) -> None:
+        """Store the answer to an item of a run here or below. Its holder or its next resumption acts on it.
+
+        The same answer again is fine. Another, or one too late, raises `AnswerConflictError`.
+        """
+        await Operations(self._services.runs, self._site).answer(pending_id, answer, by)
+
+    async def purge(self, *, before: float | None = None) -> int:
+        """Erase the runs and sessions here and below, and return how many there were.
+
+        With ``before``, a Unix time, it erases only what had ended or lain idle by then. Without it, one that is held
+        raises `RunBusyError`, and nothing is erased.
+        """
+        return await Operations(self._services.runs, self._site).purge(before)
 
     async def abort_run(self, run_id: str) -> Batch:
         """End a durable run for good, with a result for each of its calls. No body runs."""
@@ -299,7 +336,7 @@ class Scope:
 
     async def discard_run(self, run_id: str) -> None:
         """Forget a durable run that has ended. Its id is then free."""
-        await self._services.runs.discard(self._site, run_id)
+        await Operations(self._services.runs, self._site).discard(run_id)
 
     def agent(
         self,
@@ -450,7 +487,9 @@ def _is_durable(run_id: str | None, answers: Answers | None, parent: ToolExecuti
     if run_id is None and answers:
         raise ValueError("answers are for a durable run; give its run_id too")
     if run_id is not None and parent is not None:
-        raise ValueError("a nested batch cannot be durable, as the tool that makes it cannot be suspended")
+        raise ValueError(
+            "a nested batch takes no run_id; its calls are part of the run if their tool has resumable=True"
+        )
     return run_id is not None
 
 

@@ -9,16 +9,16 @@ from typing import Any, Protocol
 import attrs
 
 from ..backends.interface import Event, Undo, protected_from_ctrl_c
-from ..pipeline.arguments import Snapshots
-from ..pipeline.call import Call, Origin, RunRecord, Site, call_of
+from ..pipeline.call import Call, Origin, RunRecord, call_of
 from ..pipeline.execution import ToolCall, ToolExecutionToken, snapshot_of
 from ..pipeline.signal import AbortSignal, subscribe
+from ..pipeline.site import Site
 from ..values.content import UserMessage
-from ..values.json import TooMuchWork
 from ..values.pending import Pending
 from ..values.results import ToolExecutionResult
 from .driver import Driver
 from .rules import Owner, Rules
+from .snapshots import checked_call, take_snapshots
 
 
 @attrs.define(eq=False)
@@ -70,7 +70,14 @@ class BatchRecord(Protocol):
         """What the run waits for at this moment, by the id of the batch's own call that each item is under."""
 
     def answer(self, answers: Mapping[str, Any]) -> None:
-        """Take answers, as ``answers=`` does. They reach the calls that are submitted afterwards."""
+        """Take answers for the calls that are submitted afterwards. One that comes too late is passed over."""
+
+    def ask_ahead(self) -> None:
+        """Once the batch stalls, ask policy about the calls behind the parked ones, and open their items too.
+
+        Policy judges each again when it starts, and the approval holds if the reason is the same. A scope that has
+        an approver is not asked ahead.
+        """
 
     def keep_open(self) -> None:
         """Let the block end with recorded calls left out, and let a later block add calls."""
@@ -83,21 +90,28 @@ class Batch:
     """
 
     def __init__(
-        self, submit: Callable[[ToolCall, AbortSignal | None], CallHandle], is_aborted: Callable[[], bool]
+        self,
+        submit: Callable[[ToolCall, AbortSignal | None], CallHandle],
+        is_aborted: Callable[[], bool],
+        pending: Callable[[], list[Pending]],
     ) -> None:
         self.calls: list[ToolCall] = []
         self.results: list[ToolExecutionResult] = []
         self.contexts: list[UserMessage] = []
         self.concluded = False
         self.suspended = False
-        self.pending: list[Pending] = []
         self.record: BatchRecord | None = None  # Only from `open_batch`, with a ``run_id``.
         self._submit = submit
         self._is_aborted = is_aborted
+        self._pending = pending
 
     @property
     def aborted(self) -> bool:
         return self._is_aborted()
+
+    @property
+    def pending(self) -> list[Pending]:
+        return self._pending()
 
     def submit(self, call: ToolCall, *, signal: AbortSignal | None = None) -> CallHandle:
         """Add a call to an open batch. Its arguments are snapshotted now. ``signal`` aborts this call alone."""
@@ -119,7 +133,7 @@ class Collector(Owner):
             raise TypeError(f"parent must be an execution's token, such as ctx.token, not {parent!r}")
         signal = site.interceptor.batch_signal(checked_signal(signal))
         self.driver = Driver(site, rules, self, None if parent is None else call_of(parent), signal, run)
-        self.batch = Batch(self.submit, self._is_aborted)
+        self.batch = Batch(self.submit, self._is_aborted, self._pending)
         self._keeps_results = rules.ordered
         self.driver.origin.results = self.batch.results
         self._ids: set[str] = set()
@@ -127,15 +141,8 @@ class Collector(Owner):
 
     async def prepare(self, calls: Iterable[ToolCall]) -> list[Call]:
         """For a batch whose calls are all known."""
-        snapshots = Snapshots(self.driver.origin.site.backend, are_stored=False)
-        states = []
-        for call in map(self._listed, calls):
-            try:
-                arguments = snapshots.take_now(call.arguments)
-            except TooMuchWork:
-                arguments = await snapshots.take_later(call.arguments)
-            states.append(self._state_of(call, arguments))
-        return states
+        backend = self.driver.origin.site.backend
+        return await take_snapshots(backend, calls, lambda call, snapshot: self._state_of(self._listed(call), snapshot))
 
     @protected_from_ctrl_c
     def submit(self, call: ToolCall, signal: AbortSignal | None) -> CallHandle:
@@ -173,12 +180,12 @@ class Collector(Owner):
         self._deliveries[state] = delivery
         signal = state.origin.site.interceptor.call_signal(signal)
         if signal is not None:
-            state.callers_signals += (signal,)
-        (turn,) = self.driver.add([state])
+            state.stop.follow(signal)
+        (place,) = self.driver.add([state])
         if signal is not None:
             backend = self.driver.origin.site.backend
             delivery.unsubscribe = subscribe(
-                signal, backend, lambda: self.driver.stopping.abort_one(turn, signal.reason)
+                signal, backend, lambda: self.driver.stopping.abort_one(place, signal.reason)
             )
 
     def _listed(self, call: ToolCall) -> ToolCall:
@@ -191,11 +198,7 @@ class Collector(Owner):
         return call
 
     def _state_of(self, call: ToolCall, snapshot: object) -> Call:
-        origin = self.driver.origin
-        state = Call(origin, call.call_id, call.name, snapshot, None)
-        if origin.parent is not None:
-            state.stable_key = origin.parent.key_for_nested(call.name, state.arguments)
-        return state
+        return Call(self.driver.origin, call.call_id, call.name, snapshot)
 
     def _collect(self, call_id: str, result: ToolExecutionResult) -> None:
         batch = self.batch
@@ -208,24 +211,21 @@ class Collector(Owner):
         else:
             self._ids.discard(call_id)
 
-    def _deliver(self, call: Call, result: ToolExecutionResult) -> None:
+    def _deliver(self, call: Call, result: ToolExecutionResult | BaseException) -> None:
         delivery = self._deliveries.pop(call, None)
         if delivery is not None:
             delivery.deliver(call.origin.fault or result)
             if delivery.unsubscribe is not None:
                 delivery.unsubscribe()
 
+    def _pending(self) -> list[Pending]:
+        return []
+
     def _is_aborted(self) -> bool:
         driver = self.driver
-        if driver.stopping.aborted or driver.ending.has_come:
+        if driver.stopping.aborted or driver.ended.is_set:
             return driver.stopping.aborted
         return any(signal.aborted for signal in driver.origin.signals)  # Its word may be on its way from a thread.
-
-
-def checked_call(call: ToolCall) -> ToolCall:
-    if not isinstance(call, ToolCall):
-        raise TypeError(f"a batch takes ToolCall objects, not {type(call).__name__}")
-    return call
 
 
 def checked_signal(signal: AbortSignal | None) -> AbortSignal | None:

@@ -7,23 +7,25 @@ whatever could go on meanwhile.
 
 - Every call that is added ends exactly once, whatever is cancelled or raised. It is committed; or, in an aborted
   program, dropped; or, in a durable run, suspended.
-- The task that owns the driver stays parked in `wait`. It is told of an enclosing cancellation in the very step
+- The task that owns the driver stays in `wait`. It is told of an enclosing cancellation in the very step
   of that cancellation, so from then on no body starts and no success commits.
 """
 
 from collections.abc import Callable, Sequence
 
-from ..backends.interface import CancelScope, Tasks
+from ..backends.interface import CancelScope, Tasks, Undo
+from ..backends.latch import Latch
 from ..pipeline import life
-from ..pipeline.call import Call, Origin, RunRecord, Site
+from ..pipeline.call import BatchWatcher, Call, Origin, RunRecord
+from ..pipeline.hooks import WATCH
 from ..pipeline.log_watcher import LogWatcher
 from ..pipeline.signal import AbortSignal, subscribe
-from .crew import Crew
-from .ending import Ending
+from ..pipeline.site import Site
 from .jobs import Jobs, mode_of
-from .order import PARKED, Order, Turn
+from .order import Order, Place
 from .rules import Owner, Rules
 from .stopping import Stopping
+from .workers import Workers
 
 # Calls that never wait still let other tasks run, and deadlines and Ctrl-C arrive, after this much.
 _JOBS_PER_STEP = 64
@@ -42,48 +44,53 @@ class Driver:
         signal: AbortSignal | None,
         run: RunRecord | None = None,
     ) -> None:
-        self.origin = Origin(site, parent, self._interrupt, (signal,) if signal else (), run=run)
-        self.origin.is_ordered, self.origin.stops_on_error = rules.ordered, rules.stop_on_error
-        self.journal = site.journal
+        origin = self.origin = Origin(site, parent, self._interrupt, (signal,) if signal else (), run=run)
+        origin.is_ordered, origin.stops_on_error = rules.ordered, rules.stop_on_error
+        # An agent's log closes with it, and the calls that the agent then refuses go to the next log above.
+        self.journal = next((journal for journal in site.journals if journal.is_open), None)
         if self.journal is not None:
             if parent is None:
                 self.journal.recover()
-            self.origin.log = self.journal.writer
-            self.origin.watchers = (LogWatcher(self.origin, self.origin.log),)
-        self.ending = Ending(site.backend)
+            origin.log = self.journal.writer
+            origin.watchers = (LogWatcher(origin, origin.log),)
+        if watchers := origin.watchers + site.hooks.of(WATCH):
+            origin.batch_watchers = tuple(watcher for watcher in watchers if isinstance(watcher, BatchWatcher))
+        self.ended = Latch(site.backend)
+        self._exception: BaseException | None = None  # The first that user code raised for the batch to raise.
+        self._subscriptions: list[Undo] = []
         self.find_another_call: Callable[[], bool] | None = None  # Tried before a worker rests with no call open.
         self._order = Order(rules.cap, rules.ordered, mode_of)
-        self.stopping = Stopping(self.origin, self._order, rules, self.ending, self._wake_a_worker)
+        self.stopping = Stopping(self.origin, self._order, rules, self.ended, self._wake_a_worker)
         self._jobs = Jobs(self.origin, self._order, rules, owner, self.stopping)
         self._owner = owner
-        self._crew: Crew | None = None  # Until the owner can hear of a cancellation, no work may begin.
+        self._workers: Workers | None = None  # Until the owner can hear of a cancellation, no work may begin.
         self._is_closed = False
 
-    # Its life.
+    # The driver's life.
 
     def start(self, tasks: Tasks) -> None:
         self._tasks = tasks
-        for watcher in self.origin.batch_watchers():
+        for watcher in self.origin.batch_watchers:
             watcher.batch_opened(self.origin)
 
     def begin_work(self) -> None:
-        if self._crew is not None or self.ending.has_come:
+        if self._workers is not None or self.ended.is_set:
             return
-        self._crew = Crew(self.origin.site.backend, self._tasks, self._work, self._finish)
+        self._workers = Workers(self.origin.site.backend, self._tasks, self._work, self._finish)
         for signal in self.origin.signals:
-            self.ending.clean_ups.append(subscribe(signal, self.origin.site.backend, self.stopping.abort_by_signal))
+            self._subscriptions.append(subscribe(signal, self.origin.site.backend, self.stopping.abort_by_signal))
         self._wake_a_worker()
 
-    def add(self, calls: Sequence[Call]) -> list[Turn[Call]]:
-        turns = [self._order.add(call) for call in calls]
-        for watcher in self.origin.batch_watchers():
+    def add(self, calls: Sequence[Call]) -> list[Place]:
+        places = [self._order.add(call) for call in calls]
+        for watcher in self.origin.batch_watchers:
             watcher.calls_added(self.origin, calls)
         for call in calls:
             if call.watchers:
-                call.enter(life.QUEUED)
-        self.stopping.apply_to(turns)
+                call.notify(life.QUEUED)
+        self.stopping.apply_to(places)
         self._wake_a_worker()
-        return turns
+        return places
 
     def check_open(self) -> None:
         if self._is_closed:
@@ -105,17 +112,17 @@ class Driver:
 
     async def wait(self) -> BaseException | None:
         """Until it is closed and drained. A cancellation cancels the calls, and is returned for raising."""
-        return await self.ending.wait(self.stopping.cancel)
+        return await self.ended.wait(self.stopping.cancel)
 
     def conclude(self) -> None:
         """Raise what user code raised for the batch, or the failure of the log or the store."""
-        error = self.ending.exception or self.origin.fault
-        self.ending.exception = None
+        error = self._exception or self.origin.fault
+        self._exception = None
         if error is not None:
             raise error
 
     def _interrupt(self, error: BaseException) -> None:
-        self.ending.exception = self.ending.exception or error
+        self._exception = self._exception or error
         if self.origin.run is not None:
             self.origin.run.interrupt()
         self.stopping.abort(error)
@@ -125,13 +132,13 @@ class Driver:
 
     def _wake_a_worker(self) -> None:
         """One is enough. If its job waits, it finds others for the rest."""
-        if self._crew is not None and self._order.open:
-            self._crew.summon(1)
+        if self._workers is not None and self._order.open:
+            self._workers.summon(1)
 
     def _find_more_workers(self) -> None:
         """A job is waiting. Find workers for whatever can be done meanwhile."""
-        if self._crew is not None:
-            self._crew.summon(self._jobs.workers_wanted())
+        if self._workers is not None:
+            self._workers.summon(self._jobs.workers_wanted())
 
     # Working.
 
@@ -181,9 +188,9 @@ class Driver:
         self._finish_if_drained()
 
     def _suspend_open_calls(self) -> None:
-        for turn in self._order.abandon():
-            turn.item.enter(life.Suspended(was_parked=turn.state is PARKED))
-            self._owner.on_suspend(turn.item)
+        for place in self._order.abandon():
+            place.call.enter(life.Suspended(was_parked=place.call.phase is life.Phase.PARKED))
+            self._owner.on_suspend(place.call)
         self.stopping.refused.clear()
 
     def _finish_if_drained(self) -> None:
@@ -191,11 +198,11 @@ class Driver:
             self._finish()
 
     def _finish(self) -> None:
-        if self.ending.has_come:
+        if self.ended.is_set:
             return
-        crew, self._crew = self._crew, None
-        if crew is not None:
-            crew.dismiss()
-        self.ending.come()
-        for watcher in self.origin.batch_watchers():
-            watcher.batch_ended(self.origin)
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            workers.dismiss()
+        for unsubscribe in self._subscriptions:
+            unsubscribe()
+        self.ended.set()

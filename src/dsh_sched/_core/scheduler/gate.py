@@ -24,6 +24,7 @@ from ..pipeline.budget import Budget
 from ..pipeline.call import Call
 from ..pipeline.dispatch import dispatch
 from ..pipeline.hooks import LIMIT
+from ..pipeline.outcomes import Outcome, Settled
 from ..tools.registry import RUN_CODE
 from ..values.results import failure
 from .claims import ClaimTable, Key, clashes_with, keys_of
@@ -101,8 +102,8 @@ class Gate:
     def _line(self) -> ClaimTable[_Request]:
         return ClaimTable()
 
-    async def dispatch(self, call: Call) -> None:
-        """Dispatch the call once it holds all that it needs. Settles it, and raises nothing."""
+    async def dispatch(self, call: Call) -> Outcome:
+        """Dispatch the call once it holds all that it needs. Raises nothing."""
         request = self._request_for(call)
         if not request.keys and not request.pools:
             return await dispatch(call)
@@ -112,19 +113,19 @@ class Gate:
             self._enter(request)
             if not request.is_held and request.enclosing and request in self._never_served(with_order=False):
                 advice = _NO_PARENT if len(request.enclosing) > len(request.ancestors) else ""
-                return call.settle(failure(_DEADLOCK + advice, "ClaimError", "CLAIM_DEADLOCK"), reviewed=True)
+                return Settled(failure(_DEADLOCK + advice, "ClaimError", "CLAIM_DEADLOCK"))
             if not request.is_held:
                 request.on_served = backend.event()
                 await request.on_served.wait()
-            await dispatch(call)
+            return await dispatch(call)
         except backend.Cancelled:
-            call.settle(call.aborted_result(), reviewed=True)
+            return Settled(call.attempts.aborted_result())
         finally:
             _holder_above.reset(token)
             self._leave(request)
 
     def _request_for(self, call: Call) -> _Request:
-        keys = () if call.shared_claims is None else keys_of(call.shared_claims)
+        keys = () if call.binding.shared_claims is None else keys_of(call.binding.shared_claims)
         pools = []
         for budget in call.origin.site.hooks.of(LIMIT):
             if budget.concurrent is not None and budget.covers(call.name):

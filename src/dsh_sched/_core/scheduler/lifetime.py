@@ -14,10 +14,10 @@ class Drivers:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._live: dict[Driver, None] = {}
-        self._is_closed = False
+        self.is_closed = False
 
     def check_usable(self, parent: Call | None = None) -> None:
-        if self._is_closed and not _is_in_uncancellable_body(parent):
+        if self.is_closed and not _is_in_uncancellable_body(parent):
             raise RuntimeError("the runtime is closed; run calls inside its `async with` block")
         if not self._backend.is_current():
             raise RuntimeError("await a scope on the event loop that opened its runtime")
@@ -32,7 +32,7 @@ class Drivers:
                 driver.start(tasks)
                 driver.add(calls)
                 calls.clear()  # So that each is freed at its commit, and the collector has less to walk.
-                for watcher in driver.origin.batch_watchers():
+                for watcher in driver.origin.batch_watchers:
                     watcher.batch_closed(driver.origin, block_raised=False)
                 driver.close()
                 cancellation = await self._flush_request(driver)
@@ -45,7 +45,7 @@ class Drivers:
             await self._backend.let_others_run()
         if is_empty or driver.stopping.aborted:
             await self._backend.raise_if_cancelled()
-        for watcher in driver.origin.batch_watchers():
+        for watcher in driver.origin.batch_watchers:
             watcher.batch_returned(driver.origin)
 
     @contextlib.asynccontextmanager
@@ -61,12 +61,12 @@ class Drivers:
                 try:
                     yield tasks
                 except BaseException:
-                    for watcher in driver.origin.batch_watchers():
+                    for watcher in driver.origin.batch_watchers:
                         watcher.batch_closed(driver.origin, block_raised=True)
                     driver.stopping.cancel()
                     raise
                 else:
-                    for watcher in driver.origin.batch_watchers():
+                    for watcher in driver.origin.batch_watchers:
                         watcher.batch_closed(driver.origin, block_raised=False)
                 finally:
                     stop_watching()
@@ -80,7 +80,7 @@ class Drivers:
             await self._flush_and_leave(driver)
         _conclude(driver, cancellation)
         await self._backend.raise_if_cancelled()
-        for watcher in driver.origin.batch_watchers():
+        for watcher in driver.origin.batch_watchers:
             watcher.batch_returned(driver.origin)
 
     def cancel_all(self) -> None:
@@ -94,12 +94,12 @@ class Drivers:
 
         Returns the cancellation that came meanwhile, for the caller to raise.
         """
-        self._is_closed = True
+        self.is_closed = True
         drivers = list(self._live)
         self.cancel_all()
         cancellation = None
         for driver in drivers:
-            cancellation = await driver.ending.wait() or cancellation
+            cancellation = await driver.ended.wait() or cancellation
         return cancellation
 
     def _enter(self, driver: Driver) -> None:
@@ -129,7 +129,7 @@ class Drivers:
 
     def _leave(self, driver: Driver) -> None:
         del self._live[driver]
-        for watcher in driver.origin.batch_watchers():
+        for watcher in driver.origin.batch_watchers:
             watcher.batch_left(driver.origin)
         if driver.journal is not None:
             driver.journal.release()
@@ -144,6 +144,6 @@ def _conclude(driver: Driver, cancellation: BaseException | None) -> None:
 
 def _is_in_uncancellable_body(parent: Call | None) -> bool:
     """Such a body runs to its end, and so do the calls that it makes."""
-    while parent is not None and not (parent.is_uncancellable and parent.attempt is not None):
+    while parent is not None and not (parent.stop.is_uncancellable and parent.stop.attempt is not None):
         parent = parent.origin.parent
     return parent is not None

@@ -22,6 +22,9 @@ class Owner:
     def on_commit(self, call: Call) -> None:
         pass
 
+    def on_settle(self, call: Call) -> None:
+        """This is said only of the calls of a durable run."""
+
     def on_park(self, call: Call) -> None:
         pass
 

@@ -12,29 +12,30 @@ import math
 from collections.abc import Callable
 
 from ..backends.interface import protected_from_ctrl_c
-from ..pipeline.call import Call, Origin
+from ..backends.latch import Latch
+from ..pipeline.call import Origin
 from ..pipeline.grace import Grace
+from ..pipeline.life import Phase
 from ..values.results import ABORTED_BEFORE_DISPATCH, ToolExecutionFailure, failure
-from .ending import Ending
-from .order import PARKED, WAITING, Order, Turn
+from .order import Order, Place
 from .rules import Rules
 
 
 class Stopping:
     def __init__(
-        self, origin: Origin, order: Order[Call], rules: Rules, ending: Ending, wake_a_worker: Callable[[], None]
+        self, origin: Origin, order: Order, rules: Rules, ended: Latch, wake_a_worker: Callable[[], None]
     ) -> None:
         self.aborted = False
         self.grace = Grace(origin.site.backend, rules.grace_seconds)
         self.refusal: ToolExecutionFailure | None = None  # Once set, the answer to every call that has not started.
-        self.refused: collections.deque[tuple[Turn[Call], ToolExecutionFailure]] = collections.deque()
+        self.refused: collections.deque[tuple[Place, ToolExecutionFailure]] = collections.deque()
         self._origin = origin
         self._order = order
-        self._ending = ending
+        self._ended = ended
         self._wake_a_worker = wake_a_worker
         self._reason: object = None
         self._is_suspending = False
-        self._first_failed = math.inf  # The index of a turn, under ``stop_on_error``.
+        self._first_failed = math.inf  # The index of a place, under ``stop_on_error``.
 
     @property
     def must_suspend(self) -> bool:
@@ -44,37 +45,37 @@ class Stopping:
     @protected_from_ctrl_c
     def cancel(self, reason: object = None) -> None:
         """Stop, because what is round the batch is stopping. A durable run can then be resumed."""
-        if self._origin.run is not None and self._origin.parent is None and not self._ending.has_come:
+        if self._origin.run is not None and self._origin.parent is None and not self._ended.is_set:
             self._origin.run.interrupt()
         self.abort(reason)
 
     def abort_by_signal(self) -> None:
-        """This ends a durable run for good."""
-        if self._origin.run is not None and self._origin.parent is None and not self._ending.has_come:
+        """Stop, because the batch's own signal was aborted. That ends a durable run for good."""
+        if self._origin.run is not None and self._origin.parent is None and not self._ended.is_set:
             self._origin.run.abort()
         self.abort(self._origin.signals[0].reason)
 
     @protected_from_ctrl_c
     def abort(self, reason: object = None) -> None:
-        if self.aborted or self._ending.has_come or self._is_suspending:
+        if self.aborted or self._ended.is_set or self._is_suspending:
             return
         self.aborted, self._reason = True, reason
         self.grace.start()
         self._refuse_the_rest(ABORTED_BEFORE_DISPATCH)
         if not self.must_suspend:
-            for watcher in self._origin.batch_watchers():
+            for watcher in self._origin.batch_watchers:
                 watcher.batch_aborted(self._origin)
-        for turn in list(self._order.open.values()):
-            self._abort_call(turn, reason)
+        for place in list(self._order.open.values()):
+            self._abort_call(place, reason)
         self._wake_a_worker_soon()
 
     @protected_from_ctrl_c
-    def abort_one(self, turn: Turn[Call], reason: object = None) -> None:
-        if turn.index in self._order.open and not turn.item.signal.aborted:
-            self._abort_call(turn, reason)
-            self.grace.hurry(turn.item)
-            if turn.state is WAITING:
-                self.refused.append((turn, ABORTED_BEFORE_DISPATCH))
+    def abort_one(self, place: Place, reason: object = None) -> None:
+        if place.index in self._order.open and not place.call.signal.aborted:
+            self._abort_call(place, reason)
+            self.grace.hurry(place.call)
+            if place.call.phase is Phase.QUEUED:
+                self.refused.append((place, ABORTED_BEFORE_DISPATCH))
             self._wake_a_worker_soon()
 
     def suspend(self) -> None:
@@ -82,23 +83,29 @@ class Stopping:
         self._is_suspending = True
         self._wake_a_worker()
 
-    def apply_to(self, turns: list[Turn[Call]]) -> None:
+    def apply_to(self, places: list[Place]) -> None:
         """Calls that are added after a stop get what the others got."""
         if self.aborted:
-            for turn in turns:
-                turn.item.abort(self._reason)
+            for place in places:
+                place.call.stop.abort(self._reason)
         if self.refusal is not None:
-            self.refused.extend([(turn, self.refusal) for turn in turns])
+            self.refused.extend([(place, self.refusal) for place in places])
 
     def look_for_causes(self) -> None:
-        """Those that nobody announces, and another thread's abort, which takes a few steps to arrive."""
+        """Find a failed log, which nobody announces, and another thread's abort, which is slow to arrive."""
         origin = self._origin
         if origin.signals and origin.signals[0].aborted and not self.aborted:
             self.abort_by_signal()
         if origin.log is not None and origin.log.error is not None:
             self._refuse_the_rest(ABORTED_BEFORE_DISPATCH)
-        if origin.run is not None and origin.fault is not None:
-            origin.run.interrupt()
+            if origin.run is not None:
+                origin.run.interrupt()
+
+    def refusal_in_place_of_parking(self, place: Place) -> ToolExecutionFailure | None:
+        """The answer to a call that is about to be parked, if its batch has stopped wanting it meanwhile."""
+        if self.must_suspend:
+            return None
+        return ABORTED_BEFORE_DISPATCH if place.call.signal.aborted else self._skip_for(place)
 
     # Under ``stop_on_error``.
 
@@ -107,28 +114,29 @@ class Stopping:
             message = f"skipped, because the call to {name!r} ({call_id}) failed"
             self._refuse_the_rest(failure(message, "ToolSkippedError", "SKIPPED"))
 
-    def stop_after(self, failed: Turn[Call]) -> None:
-        self.skip_the_rest(failed.item.name, failed.item.call_id)
+    def stop_after(self, failed: Place) -> None:
+        self.skip_the_rest(failed.call.name, failed.call.call_id)
         if self._origin.run is not None and failed.index < self._first_failed:
             self._first_failed = failed.index
-            for turn in self._order.open.values():
-                if turn.state is PARKED:
-                    self.skip_if_behind_a_failure(turn)
+            for place in self._order.open.values():
+                if place.call.phase is Phase.PARKED and (skip := self._skip_for(place)) is not None:
+                    self.refused.append((place, skip))
 
-    def skip_if_behind_a_failure(self, turn: Turn[Call]) -> None:
-        """It would be skipped on resuming, so nobody is asked about it."""
-        if turn.index > self._first_failed and self.refusal is not None and not turn.item.invoked:
-            self.refused.append((turn, self.refusal))
+    def _skip_for(self, place: Place) -> ToolExecutionFailure | None:
+        """A call behind a failure would be skipped on resuming, so nobody is asked about it."""
+        return self.refusal if place.index > self._first_failed and not place.call.attempts.was_invoked else None
 
     def _refuse_the_rest(self, refusal: ToolExecutionFailure) -> None:
         if self.refusal is None:
             self.refusal = refusal
-            self.refused.extend((turn, refusal) for turn in self._order.open.values() if turn.state is WAITING)
+            self.refused.extend(
+                (place, refusal) for place in self._order.open.values() if place.call.phase is Phase.QUEUED
+            )
 
-    def _abort_call(self, turn: Turn[Call], reason: object) -> None:
-        turn.item.abort(reason)
-        if turn.state is PARKED:
-            self.refused.append((turn, ABORTED_BEFORE_DISPATCH))
+    def _abort_call(self, place: Place, reason: object) -> None:
+        place.call.stop.abort(reason)
+        if place.call.phase is Phase.PARKED:
+            self.refused.append((place, ABORTED_BEFORE_DISPATCH))
 
     def _wake_a_worker_soon(self) -> None:
         if self.refused or self._origin.run is not None:

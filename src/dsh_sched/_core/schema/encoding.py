@@ -1,6 +1,7 @@
 """Python values as frozen JSON, where their meaning is plain."""
 
 import collections
+import contextlib
 import dataclasses
 import datetime
 import decimal
@@ -77,6 +78,10 @@ def _one_level(value: Any) -> Any:
         return str(value)
     if isinstance(value, abc.Mapping):
         return dict(value)
+    if isinstance(value, (set, frozenset)):  # Their own order differs from one process to the next.
+        with contextlib.suppress(TypeError):
+            return sorted(value)
+        return sorted(value, key=repr)
     if isinstance(value, (abc.Set, abc.ValuesView, collections.deque, abc.Iterator)):
         return list(value)
     # What msgspec does not know, it hands back. That is a Struct's member, or the value itself, which has no form.

@@ -29,8 +29,10 @@ class RunFencedError(RunBusyError):
     """This holder has lost the run, and must do nothing more for it."""
 
 
-class AnswerConflictError(Exception):
+class AnswerConflictError(ValueError):
     """The pending item has another answer already, has expired, or no longer waits for one."""
+
+    pending_id: str | None = None
 
 
 class RunSummary(NamedTuple):

@@ -136,6 +136,7 @@ class ToolDefinition:
     cancellable: bool = attrs.field(default=True, kw_only=True, validator=attrs.validators.instance_of(bool))
     idempotent: bool = attrs.field(default=False, kw_only=True, validator=attrs.validators.instance_of(bool))
     read_only: bool = attrs.field(default=False, kw_only=True, validator=attrs.validators.instance_of(bool))
+    resumable: bool = attrs.field(default=False, kw_only=True, validator=attrs.validators.instance_of(bool))
     secret: tuple[str, ...] = attrs.field(default=(), kw_only=True, converter=_argument_names)
     _masker: Masker = attrs.field(init=False, repr=False)
     _schema: ToolSchema = attrs.field(init=False, repr=False)
@@ -153,6 +154,8 @@ class ToolDefinition:
             raise ValueError(f"tool {self.name!r}: timeout_ms must be a positive, finite number")
         if self.timeout_ms is not None and not self.cancellable:
             raise ValueError(f"tool {self.name!r}: a body that is not cancellable cannot have timeout_ms")
+        if self.resumable and self.read_only:
+            raise ValueError(f"tool {self.name!r}: declare resumable or read_only, not both")
         if not isinstance(self.is_concurrency_safe, bool):
             _plain_function(self, attrs.fields(ToolDefinition).is_concurrency_safe, self.is_concurrency_safe)
         if self.claims is not None and self.is_concurrency_safe is not None:
@@ -206,12 +209,9 @@ def schema_of(definition: ToolDefinition) -> ToolSchema:
     return definition._schema
 
 
-def is_threaded(definition: ToolDefinition) -> bool:
-    return definition._threaded
-
-
-def takes_context(definition: ToolDefinition) -> bool:
-    return definition._takes_context
+def manner_of(definition: ToolDefinition) -> tuple[bool, bool]:
+    """Whether the body runs in a thread, and whether it looks at its context."""
+    return definition._threaded, definition._takes_context
 
 
 def claims_take_execution(definition: ToolDefinition) -> bool:
@@ -280,6 +280,7 @@ class ToolOptions(TypedDict, total=False):
     cancellable: bool
     idempotent: bool
     read_only: bool
+    resumable: bool
     secret: Sequence[str]
 
 

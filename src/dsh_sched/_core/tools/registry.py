@@ -39,6 +39,7 @@ class Registry:
     on_change: Callable[[], None]
     is_abridged: Callable[["Layer"], bool]  # Whether a prompt leaves tools out, which must then be searched for.
     transports: dict[str, ToolDefinition] = attrs.Factory(dict)
+    changes: int = 0  # It rises with every change to any layer, so what was looked up before it rose may be stale.
     has_secrets: bool = False  # Whether any tool with secrets has ever been registered.
     maskers: dict[str, dict[str, Masker]] = attrs.Factory(dict)  # Of all such tools, by name and then by declaration.
     lock: threading.RLock = attrs.Factory(threading.RLock)  # Any thread may make a change. Readers take no lock.
@@ -109,6 +110,10 @@ class Layer:
                     return None
             layer = layer._parent
         return None
+
+    def look_up(self, name: str) -> tuple[ToolDefinition | None, bool]:
+        """The tool of this name, and whether only programs may call it."""
+        return self.resolve(name), name not in RESERVED and self.mode == "ptc"
 
     def with_secrets(self, name: str) -> list[ToolDefinition]:
         """The tools with secrets that a call by this name may have been meant for, even if hidden or shadowed.
@@ -207,4 +212,5 @@ class Layer:
         with self.registry.lock:
             action()
             self._changes += 1
+            self.registry.changes += 1
         self.registry.on_change()

@@ -38,6 +38,7 @@ __all__ = [
     "is_same_json",
     "thaw",
     "to_ascii",
+    "to_ascii_each",
     "to_ascii_line",
     "to_text",
 ]
@@ -76,6 +77,11 @@ def to_ascii(value: object) -> bytes:
     except TypeError:  # A subclass of str.
         pass
     return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
+
+
+def to_ascii_each(values: list[object]) -> list[bytes]:
+    """`to_ascii` of each value that is not bytes already."""
+    return [value if type(value) is bytes else to_ascii(value) for value in values]
 
 
 def to_ascii_line(value: object) -> bytes:

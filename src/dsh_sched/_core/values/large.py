@@ -38,6 +38,8 @@ _GRACE_SECONDS = 0.01
 _FREED_AT_ONCE = 4096
 _MEMBERS_AT_ONCE = 48  # Each may be just short of large.
 _CHARS_AT_ONCE = 2**18
+_ALWAYS_FROZEN = frozenset([str, bool, type(None)])
+_CHECKED = (CheckedDict, CheckedList)
 
 
 class HugeDict(LargeDict):
@@ -100,9 +102,10 @@ def _as_its_base(value: Any) -> Any:
     return value
 
 
-def freeze_large(value: object, limit: int = sys.maxsize) -> Any:
+def freeze_large(value: Any, limit: int = sys.maxsize) -> Any:
     """`freeze`, for what the host's own code gives, which may be huge. Past ``limit`` it raises `TooMuchWork`."""
-    is_frozen = value is None or type(value) is str or isinstance(value, (CheckedDict, CheckedList))
+    kind = type(value)
+    is_frozen = kind in _ALWAYS_FROZEN or (kind is int and -(2**64) < value < 2**64) or isinstance(value, _CHECKED)
     return value if is_frozen else HostFreezer(limit).freeze(value)
 
 

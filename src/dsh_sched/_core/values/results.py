@@ -68,6 +68,21 @@ def failure(message: str, name: str, code: str) -> ToolExecutionFailure:
     return ToolExecutionFailure(ToolFailure(message, ToolErrorInfo(name, code)))
 
 
+def not_approved(tool: str, why: str, reason: str | None) -> ToolExecutionFailure:
+    """``reason`` is the one that policy asked with."""
+    message = f"tool {tool!r} needs approval, and {why}"
+    return ToolExecutionFailure(ToolFailure(message, ToolErrorInfo("ApprovalError", "NOT_APPROVED", reason)))
+
+
+def expired(tool: str, kind: str) -> ToolExecutionFailure:
+    """``kind`` is that of the pending item that got no answer."""
+    if kind == "approval":
+        message = f"tool {tool!r} needs approval, and the request expired; the tool did not run"
+    else:
+        message = f"tool {tool!r} has run, and the time for its answer ran out; what it began may still have effects"
+    return failure(message, "ExpiredError", "EXPIRED")
+
+
 def failure_from(*errors: BaseException, messages: Sequence[str] | None = None) -> ToolExecutionFailure:
     """The result for exceptions that were raised together. The first `ToolError` lends its identity."""
     message = "; ".join(dict.fromkeys(map(message_of, errors) if messages is None else messages))

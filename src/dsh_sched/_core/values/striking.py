@@ -8,7 +8,7 @@ import json
 import os
 import re
 import urllib.parse
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import attrs
@@ -82,16 +82,16 @@ def struck_failure(result: ToolExecutionFailure, secrets: Collection[str]) -> To
     if info is not None and info.reason is not None:
         info = attrs.evolve(info, reason=strike(info.reason))
     contexts = FrozenList(UserMessage(in_blocks(each.content), each.source) for each in result.additional_contexts)
-    error, meta = ToolFailure(strike(result.error.message), info), freeze(_in_json(result.meta, strike))
+    error, meta = ToolFailure(strike(result.error.message), info), freeze(struck_json(result.meta, secrets))
     clean = ToolExecutionFailure(error, in_blocks(result.content), meta, contexts)
     return result if clean == result else clean
 
 
-def _in_json(value: Any, strike: Callable[[str], str]) -> Any:
+def struck_json(value: Any, secrets: Collection[str]) -> Any:
     if isinstance(value, dict):
-        return {name: _in_json(item, strike) for name, item in value.items()}
+        return {name: struck_json(item, secrets) for name, item in value.items()}
     if isinstance(value, list):
-        return [_in_json(item, strike) for item in value]
-    if isinstance(value, (int, float)) and len(str(value)) >= _WORD and strike(str(value)) == MASK:
+        return [struck_json(item, secrets) for item in value]
+    if isinstance(value, (int, float)) and len(str(value)) >= _WORD and str(value) in secrets:
         return MASK
-    return strike(value) if isinstance(value, str) else value
+    return struck(value, secrets) if isinstance(value, str) else value

@@ -1,28 +1,24 @@
-"""The end of a driver's work, and who waits for it."""
+"""Something that happens once, and whose wait no cancellation cuts short."""
 
 from collections.abc import Callable
 
-from ..backends.interface import Backend, Undo, Waiter
+from .interface import Backend, Waiter
 
 
-class Ending:
+class Latch:
     def __init__(self, backend: Backend) -> None:
+        self.is_set = False
         self._backend = backend
         self._waiters: list[Waiter] = []
-        self.clean_ups: list[Undo] = []
-        self.has_come = False
-        self.exception: BaseException | None = None  # The first that user code raised for the batch to raise.
 
-    def come(self) -> None:
-        self.has_come = True
-        for clean_up in self.clean_ups:
-            clean_up()
+    def set(self) -> None:
+        self.is_set = True
         for waiter in self._waiters:
             waiter.wake()
 
     async def wait(self, on_cancel: Callable[[], object] | None = None) -> BaseException | None:
         """Returns the cancellation that came meanwhile, for the caller to raise."""
-        if self.has_come:
+        if self.is_set:
             return None
         waiter = self._backend.waiter()
         self._waiters.append(waiter)

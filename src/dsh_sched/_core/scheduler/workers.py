@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from ..backends.interface import Backend, CancelScope, Tasks, Waiter, protected_from_ctrl_c
 
 
-class Crew:
-    """Interchangeable workers. One takes its job only once it runs, so the order of waking decides nothing.
+class Workers:
+    """Interchangeable tasks. A worker takes its job only once it runs, so the order of waking decides nothing.
 
     ``work`` does jobs inside the worker's cancel scope. It returns ``True`` when there are none left, and
     ``False`` if the worker has been cancelled; a new one then takes its place. A fresh scope for each call would

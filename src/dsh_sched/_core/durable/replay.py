@@ -1,0 +1,248 @@
+"""One attempt at the body of a resumable tool, which runs again from its first line on each resumption.
+
+The record answers what the body has done before. A call is matched by what it asks for, and a step by its name, each
+in the order in which they were begun. So branches that run side by side may come in another order than they did.
+
+- Nothing new starts until the body has *caught up*: it has asked again for all that had got anywhere. Otherwise a body
+  that went another way could repeat an effect under other arguments. A branch that is behind needs only a few turns of
+  the loop, as its answers are at hand, so if none comes for `_PATIENCE_SECONDS` the body has diverged.
+- A batch that stalls suspends the body, but only once its other batches and steps are at rest, since the exception that
+  unwinds the body would cut those short. Whatever the body makes of that exception, it is parked.
+
+The entries of type ``step`` have a ``number``. The first has the step's ``name``. The second has its ``value``, or the
+``error`` that the body went on from, and ``within``: the calls and steps of its function, which are not made again.
+"""
+
+import collections
+import contextlib
+import contextvars
+import json
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, NoReturn
+
+from ..backends.interface import Event
+from ..pipeline.call import Call
+from ..pipeline.outcomes import PARKED, Parked, Parking, Wait
+from ..values.errors import ToolError, message_of
+from ..values.json import freeze
+from ..values.results import ToolExecutionResult, failure_from
+from .decision import RECORD_FULL
+from .fingerprints import recorded_arguments, request_of
+from .history import CallPast
+from .results import Entry
+from .run import Run
+
+_PATIENCE_SECONDS = 1.0
+_MAX_CALLS_LISTED = 50
+
+
+class ReplayDivergedError(ToolError):
+    code = "REPLAY_DIVERGED"
+
+
+class _Work:
+    """A batch or a step that is under way. ``within`` gathers the keys and numbers of what is begun inside it."""
+
+    def __init__(self) -> None:
+        self.within: list[str | int] = []
+
+
+_enclosing: contextvars.ContextVar[tuple[_Work, ...]] = contextvars.ContextVar("dsh_sched.work", default=())
+
+
+class BodyReplay:
+    def __init__(self, run: Run, call: Call, past: CallPast, attempt: str) -> None:
+        self.run = run
+        self._call = call
+        self._backend = call.origin.site.backend
+        self._attempt = attempt
+        self._earlier = [child for child in past.children if child.entry["key"].startswith(f"{attempt}/")]
+        self._calls_made = len(self._earlier)
+        steps: dict[int, Entry] = {}
+        for entry in run.history.steps.get(attempt, ()):
+            steps[entry["number"]] = steps.get(entry["number"], {}) | entry
+        self._steps_made = len(steps)
+        covered = {inner for step in steps.values() for inner in step.get("within", ())}
+        self._calls: dict[str, collections.deque[CallPast]] = collections.defaultdict(collections.deque)
+        self._steps: dict[str, collections.deque[Entry]] = collections.defaultdict(collections.deque)
+        self._expected: dict[str | int, str] = {}  # What the body has yet to ask for again, by key or number.
+        for child in self._earlier:
+            entry = child.entry
+            if entry["key"] not in covered:
+                self._calls[_request(entry["agent"], entry["name"], recorded_arguments(entry))].append(child)
+                if child.questions or child.ended or child.committed:
+                    self._expected[entry["key"]] = f"its call to {entry['name']!r}"
+        for number, step in steps.items():
+            if number not in covered:
+                self._steps[step["name"]].append(step)
+                if "within" in step:
+                    self._expected[number] = f"its step {step['name']!r}"
+        self._failed_steps: list[Entry] = []  # They are stored only if the body goes on from them.
+        self._busy: set[_Work] = set()
+        self._changed: Event | None = None
+        self._is_suspended = False
+        self._is_closed = False
+        self._divergence: ReplayDivergedError | None = None
+
+    # Calls.
+
+    def match(self, path: tuple[str, ...], name: str, arguments: Any) -> tuple[str, CallPast | None]:
+        """The key of a call that the body makes, and its past if it has one."""
+        self._check_open()
+        recorded = self._calls.get(_request(list(path), name, arguments)) if self._calls else None
+        past = recorded.popleft() if recorded else None
+        if past is None:
+            self._store_failed_steps()
+            self._calls_made += 1
+        key: str = f"{self._attempt}/{self._calls_made - 1}" if past is None else past.entry["key"]
+        self._note_begun(key)
+        return key, past
+
+    @property
+    def has_caught_up(self) -> bool:
+        return not self._expected
+
+    async def catch_up(self) -> bool:
+        """Wait until new work may start. False if it never may."""
+        while self._expected and self._divergence is None and not self._is_closed:
+            behind = len(self._expected)
+            with self._backend.cancel_scope(deadline=self._backend.now() + _PATIENCE_SECONDS) as patience:
+                await self._next_change()
+            if patience.cancelled_caught:
+                await self._backend.let_others_run()  # The loop itself may have been held up.
+                if len(self._expected) == behind:
+                    self._diverge("it asked for something new")
+        return not self._expected and self._divergence is None
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[_Work]:
+        """The block is a batch or a step, which a suspension waits for."""
+        self._check_open()
+        work = _Work()
+        self._busy.add(work)
+        token = _enclosing.set((*_enclosing.get(), work))
+        try:
+            yield work
+        finally:
+            _enclosing.reset(token)
+            self._busy.discard(work)
+            self._announce_change()
+
+    async def suspend(self) -> NoReturn:
+        """Unwind the body, one of whose batches has stalled. Whatever encloses that batch has stalled with it."""
+        self._is_suspended = True
+        self._busy.difference_update(_enclosing.get())
+        self._announce_change()
+        while self._busy:
+            await self._next_change()
+        self._is_closed = True
+        raise self._divergence or Parking()
+
+    # Steps.
+
+    async def step(self, name: str, compute: Callable[[], Awaitable[Any]]) -> Any:
+        with self.working() as work:
+            step = self._steps[name].popleft() if self._steps.get(name) else await self._new_step(name)
+            self._note_begun(step["number"], but_for=work)
+            if "error" in step:
+                raise _rebuilt(*step["error"])
+            if "within" in step:
+                return freeze(step["value"])
+            ending = {"type": "step", "key": self._attempt, "number": step["number"], "within": work.within}
+            try:
+                value = await compute()
+            except Exception as error:
+                kind = type(error)
+                self._failed_steps.append({**ending, "error": [kind.__module__, kind.__qualname__, message_of(error)]})
+                raise
+            self._check_open()
+            self.run.note({**ending, "value": value})
+            cancellation = await self.run.flush()
+            if cancellation is not None:
+                raise cancellation
+            return value
+
+    async def _new_step(self, name: str) -> Entry:
+        await self.catch_up()
+        self._check_open()
+        if self.run.is_full:
+            raise ToolError(RECORD_FULL.error.message, code="RECORD_FULL")
+        self._store_failed_steps()
+        step = {"type": "step", "key": self._attempt, "number": self._steps_made, "name": name}
+        self._steps_made += 1
+        self.run.note(step)
+        return step
+
+    def _store_failed_steps(self) -> None:
+        for entry in self._failed_steps:
+            self.run.note(entry)
+        self._failed_steps.clear()
+
+    # The end.
+
+    def conclude(self, ending: ToolExecutionResult | Parked | None) -> ToolExecutionResult | Parked | None:
+        self._is_closed = True
+        self._announce_change()
+        is_stopped = ending is None or self._call.signal.aborted or self.run.is_interrupted
+        if self._expected and not (is_stopped or self._is_suspended or isinstance(ending, Parked)):
+            self._diverge("it failed" if ending is not None and ending.is_error else "it returned")
+        if self._divergence is not None:
+            return failure_from(self._divergence)
+        is_raising = isinstance(ending, Parked) and type(ending.cause) is not Wait
+        return PARKED if self._is_suspended and not is_raising else ending
+
+    def _diverge(self, how: str) -> None:
+        if self._divergence is None:
+            ran = [_as_line(child) for child in self._earlier if child.start is not None]
+            ran[_MAX_CALLS_LISTED:] = [f"- and {len(ran) - _MAX_CALLS_LISTED} more"] * (len(ran) > _MAX_CALLS_LISTED)
+            self._divergence = ReplayDivergedError(
+                f"tool {self._call.name!r} went another way when its run was resumed: {how} before "
+                f"{next(iter(self._expected.values()))}. It has been stopped, and no call was repeated.\n"
+                + "\n".join(["These of its calls did run, and stand:", *ran] if ran else ["None of its calls had run."])
+            )
+            self._announce_change()
+
+    def _check_open(self) -> None:
+        if self._divergence is not None:
+            raise self._divergence
+        if self._is_closed or self.run.error is not None:
+            self._is_suspended = True
+            raise Parking
+
+    def _note_begun(self, which: str | int, but_for: _Work | None = None) -> None:
+        for work in _enclosing.get():
+            if work is not but_for and work in self._busy:
+                work.within.append(which)
+        if self._expected.pop(which, None) is not None:
+            self._announce_change()
+
+    async def _next_change(self) -> None:
+        if self._changed is None:
+            self._changed = self._backend.event()
+        await self._changed.wait()
+
+    def _announce_change(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None
+
+
+def _request(path: list[str], name: str, arguments: Any) -> str:
+    return json.dumps(path) + request_of(name, arguments)
+
+
+def _as_line(call: CallPast) -> str:
+    return f"- {call.entry['name']} {json.dumps(call.shown_arguments(), ensure_ascii=False):.200}"
+
+
+def _rebuilt(module: str, name: str, message: str) -> Exception:
+    """A step's exception, with its class and message, so that the body handles it as it did. Nothing is imported."""
+    kind: Any = sys.modules.get(module)
+    for part in name.split("."):
+        kind = getattr(kind, part, None)
+    if not (isinstance(kind, type) and issubclass(kind, Exception)):
+        return RuntimeError(message)
+    error = kind.__new__(kind)
+    error.args = (message,)
+    return error
