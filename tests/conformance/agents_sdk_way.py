@@ -18,7 +18,7 @@ agents.set_tracing_disabled(True)
 class AgentsSDK(Way):
     name = "Agents SDK"
     features = ("gate", "branches")
-    asks_in_programs = asks_about_unknown = saves_replies = False
+    asks_in_programs = asks_about_unknown = saves_replies = knows_messages = False
 
     @contextlib.asynccontextmanager
     async def opened(self):

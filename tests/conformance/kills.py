@@ -26,7 +26,7 @@ from conformance.world import Reply, World, message
 
 def _script(way, chat, as_program):
     first = [f"do {chat}.a", f"pay ${chat}.b", f"do {chat}.c", f"look {chat}.d"]
-    if not way.saves_replies:
+    if not way.knows_messages:  # So its first request must have no effect.
         first[:2] = first[1::-1]
     if as_program and not way.asks_in_programs:
         return message(first[:1]), message(first[1:], as_program=True)

@@ -6,6 +6,7 @@ The two clients build their messages from the stream, as the protocols' own do.
 import asyncio
 import contextlib
 import copy
+import hashlib
 import json
 import os
 import re
@@ -115,6 +116,11 @@ def _shown(name, arguments):
     return [arguments["label"]] if name in ("pay", "gated") else []
 
 
+def _id_of(script):
+    """A browser sends a message again under the same id."""
+    return hashlib.sha256(script.encode()).hexdigest()[:8]
+
+
 class Browser(Plain):
     features = ("gate", "retry")
     asks_about_unknown = saves_replies = False
@@ -133,7 +139,7 @@ class Vercel(Browser):
     name = "pydantic-ai, Vercel"
 
     async def send(self, chat, script, after=None):
-        said = {"id": os.urandom(4).hex(), "role": "user", "parts": [{"type": "text", "text": script}]}
+        said = {"id": _id_of(script), "role": "user", "parts": [{"type": "text", "text": script}]}
         return await self._post(chat, [*(after.state if after else ()), said])
 
     async def approve(self, chat, reply):
@@ -176,7 +182,7 @@ class AGUI(Browser):
     name = "pydantic-ai, AG-UI"
 
     async def send(self, chat, script, after=None):
-        said = {"id": os.urandom(4).hex(), "role": "user", "content": script}
+        said = {"id": _id_of(script), "role": "user", "content": script}
         return await self._post(chat, [*(after.state["messages"] if after else ()), said], [])
 
     async def approve(self, chat, reply):

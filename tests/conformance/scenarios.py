@@ -103,6 +103,18 @@ async def approval(trial):
     return HOLDS
 
 
+@scenario("A message whose reply was lost, sent again")
+async def message_twice(trial):
+    if not trial.kind.knows_messages:
+        return None
+    async with trial.worker() as way:
+        await trial.send(way, ["do a", "look b"], ["do c"])
+    async with trial.worker() as way:
+        await way.recover(CHAT, lambda: trial.send(way, ["do a", "look b"], ["do c"]))
+    assert trial.effects == ["a", "b", "c"]
+    return HOLDS if trial.kind.saves_replies else REFUSES
+
+
 @scenario("An answer sent twice, with another question behind it")
 async def answer_twice(trial):
     if not trial.can_pause:

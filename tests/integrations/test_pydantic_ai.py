@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import json
 
 import anyio
 import attrs
@@ -12,9 +13,10 @@ from dsh_sched.integrations.pydantic_ai import Toolset
 from integrations.framework_kit import Ledger, PydanticAI, call, picture, program
 
 # isort: split
-from pydantic_ai import Agent, ModelRetry, ToolApproved, UserError
+from pydantic_ai import Agent, FunctionToolResultEvent, ModelRetry, ToolApproved, UserError
 from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 from pydantic_ai.toolsets import CombinedToolset
+from pydantic_ai.ui.vercel_ai import VercelAIAdapter
 
 pytestmark = pytest.mark.loops("asyncio")
 ADDS = "await tools.note(text='free')\nawait tools.add(n=1)"
@@ -289,3 +291,32 @@ async def test_the_words_of_a_model_retry_reach_the_model(runtime, tmp_path):
 
     runtime.register(picky)
     assert "try a smaller number" in (await PydanticAI(runtime, [[call("c", "picky")]], tmp_path).run()).answers["c"]
+
+
+async def test_a_message_that_a_browser_sends_again_is_answered_with_what_has_run(runtime, tmp_path):
+    @tool(secret=["pin"])
+    def mail(pin: str) -> str:
+        sent.append(pin)
+        return "posted"
+
+    @tool(read_only=True)
+    def peek() -> str:
+        sent.append("peek")
+        return "seen"
+
+    async def post(message_id, *script):
+        driver = PydanticAI(runtime, script, tmp_path)
+        said = {"id": message_id, "role": "user", "parts": [{"type": "text", "text": "go"}]}
+        body = json.dumps({"trigger": "submit-message", "id": "chat", "messages": [said]})
+        events = VercelAIAdapter(driver.build(), VercelAIAdapter.build_run_input(body.encode())).run_stream_native()
+        return [event.part.content async for event in events if isinstance(event, FunctionToolResultEvent)]
+
+    sent = []
+    runtime.register(mail)
+    runtime.register(peek)
+    assert [await post("m1", [call(id, "peek")]) for id in "ab"] == [["seen"], ["seen"]]
+    assert await post("m1", [call("c", "peek")], [call("d", "mail", pin="1234")]) == ["seen", "posted"]
+    told, again = await post("m1", [call("e", "mail", pin="1234")], [call("f", "mail", pin="1234")])
+    assert ('- mail({"pin": "**********"}): posted' in told, "peek" in told, again) == (True, False, "posted")
+    assert await post("m2", [call("g", "mail", pin="5")]) == ["posted"]
+    assert sent == ["peek"] * 3 + ["1234", "1234", "5"]

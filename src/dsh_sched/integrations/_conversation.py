@@ -78,14 +78,19 @@ def lost_turn(run_id: str) -> LookupError:
 
 
 class TurnNote:
-    """One turn's entry in the note of its conversation. All methods are awaited on the scope's loop."""
+    """One turn's entry in the note of its conversation. Its coroutines are awaited on the scope's loop."""
 
     def __init__(self, scope: Scope, identity: Identity) -> None:
         self.identity = identity
         self.entry = OpenTurn(turn_id=identity.turn_id)
         self.was_noted = False
+        self.must_be_new = False
         self._scope = scope
         self._stored: dict[str, object] | None = None
+
+    def begin_as(self, turn_id: str) -> None:
+        """Give a new turn this id for its runs. Another worker may have chosen the same, and then only one goes on."""
+        self.entry.turn_id, self.must_be_new = turn_id, True
 
     async def find(self) -> None:
         """Set ``entry``. Raises `RuntimeError` for a turn that could repeat the calls of another."""

@@ -15,7 +15,7 @@ import contextvars
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from .. import Activity, Pending, Scope, ToolCall, ToolExecution, ToolExecutionResult
+from .. import Activity, Pending, RunBusyError, Scope, ToolCall, ToolExecution, ToolExecutionResult
 from ._conversation import Identity, TurnNote, lost_turn
 from ._frameworks import AnyScope, add_once, inner, loop_of, on_loop, running_loop, wait_despite_cancellation
 from ._gathering import Answer, Arrival, Gathering, State, Waiting
@@ -229,7 +229,10 @@ class Turn(Answerer):
         try:
             async with self.scope.open_batch(run_id=run_id, ordered=self.commits_in_order_when_durable) as batch:
                 this = Pass(self._passes, batch)
-                is_lost = this.is_empty and must_exist
+                if note.must_be_new and not this.is_empty:
+                    self._may_be_open = False
+                    raise RunBusyError(f"another request has begun the run {run_id!r}")
+                is_lost, note.must_be_new = this.is_empty and must_exist, False
                 if not is_lost:
                     await this.conduct(note_run)
                 self.pending, has_ended = this.pending, this.has_ended

@@ -197,7 +197,8 @@ class _Adapter:
         if await ask_user():
             await turn.leave(call_id, State.HELD)
         else:
-            if turn.note is None or tool.is_guarded or tool.timeout_seconds is not None:
+            has_hooks = getattr(self._agents.get(id(invocations_of(context))), "hooks", None) is not None
+            if turn.note is None or has_hooks or tool.is_guarded or tool.timeout_seconds is not None:
                 started.may_run = asyncio.Event()
             answer = await _bring_early(started, turn.run(call, started.task))
             if not isinstance(answer, Waiting):

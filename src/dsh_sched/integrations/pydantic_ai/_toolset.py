@@ -38,11 +38,12 @@ from ... import (
     validate_json_schema_value,
 )
 from ...providers._names import wire_name
-from .._frameworks import RUN_CODE, AnyScope, add_once, inner, scope_chooser
+from .._frameworks import RUN_CODE, AnyScope, add_once, inner, on_loop, scope_chooser
 from .._gathering import State, Waiting
 from .._sending import Showing, offered_tools, prompt_of, read_call
 from ._agent_turn import AgentTurn, batch_id
 from ._gates import Gates, Label, Reached, current_gates, listing_for
+from ._requests import Request
 
 _Deps = TypeVar("_Deps")
 # The pipeline checks the arguments, after policy and with its own words.
@@ -96,8 +97,10 @@ class Toolset(AbstractToolset[_Deps], Generic[_Deps]):
         if isinstance(expect, Label):
             raise Reached(tool_args)
         step = expect.step if isinstance(expect, _Expect) else _Step(self._scope_for(ctx), ctx)
-        turn = step.turn_for(ctx)
+        turn = await step.turn_for(ctx)
         call = read_call(turn.scope, batch_id(ctx.tool_call_id), name, tool_args)
+        if refusal := step.refusal(call):
+            raise ToolFailed(refusal)
         turn.contexts[call.call_id] = ctx
         gates = None
         if call.name == RUN_CODE:
@@ -144,6 +147,8 @@ class _Run:
 
     usage: object
     resumed: AgentTurn | None = None
+    request: Request | None = None
+    last_turn: AgentTurn | None = None
 
 
 class _Step:
@@ -154,24 +159,30 @@ class _Step:
         self._ctx = ctx
         self._run = _runs.setdefault((inner(scope).path, id(ctx.usage), ctx.run_id), _Run(ctx.usage))
         self._turn: AgentTurn | None = None
+        self._is_first = False
         self._managers: list[weakref.ref[ToolManager[Any]]] = []
         self._coming: dict[str, ToolCall] = {}
         add_once(inner(scope), _show_own_words)
 
-    def turn_for(self, ctx: RunContext[Any]) -> AgentTurn:
+    async def turn_for(self, ctx: RunContext[Any]) -> AgentTurn:
         if self._turn is None:
             resumed = self._run.resumed
             follows = None if resumed is None or resumed.note is None else resumed.note.entry.turn_id
             turn = self._turn = AgentTurn(self.scope, ctx, was_paused=ctx.tool_call_approved, follows=follows)
             self._run.resumed = None if turn.response.run_id == ctx.run_id else turn
             self._hold_deferred_kinds(turn, ctx)
+            await self._number_in_request(turn, ctx)
         return self._turn
+
+    def refusal(self, call: ToolCall) -> str | None:
+        request = self._run.request
+        return None if request is None else request.refusal(call, is_in_first_turn=self._is_first)
 
     def follows(self, manager: ToolManager[Any] | None) -> bool:
         return any(followed() is manager is not None for followed in self._managers)
 
     async def expect(self, ctx: RunContext[Any], name: str, arguments: dict[str, Any]) -> None:
-        turn, manager = self.turn_for(ctx), ctx.tool_manager
+        turn, manager = await self.turn_for(ctx), ctx.tool_manager
         if manager is None:
             return
         if not self.follows(manager):
@@ -191,6 +202,19 @@ class _Step:
             turn = AgentTurn(self.scope, self._ctx, was_paused=True, follows=None)
             await turn.conclude()
             self._run.resumed = turn if "denied" in outcomes else None
+
+    async def _number_in_request(self, turn: AgentTurn, ctx: RunContext[Any]) -> None:
+        run = self._run
+        last, run.last_turn = run.last_turn, turn
+        if turn.note is not None and last is None and turn.response.run_id == ctx.run_id:
+            request = run.request = Request.of(ctx.messages, ctx.conversation_id, ctx.run_id)
+            self._is_first = True
+            if request is not None:
+                await on_loop(turn.loop, lambda: request.read_earlier_tries(turn.scope))
+        if turn.note is not None and run.request is not None:
+            if last is not None and last.note is not None and last.note.entry.runs:
+                run.request.note_turn()
+            turn.note.begin_as(run.request.turn_id)
 
     def _hold_deferred_kinds(self, turn: AgentTurn, ctx: RunContext[Any]) -> None:
         """A tool that is declared to need approval is validated only when all other calls have ended."""
