@@ -20,7 +20,7 @@ from .interface import StoreError
 from .locks import Exchange, Ticket
 from .migration import migrate, statements_of
 from .postgres_connection import Connection, SilenceError, options_of
-from .postgres_schema import FORMAT_1, FORMAT_2
+from .postgres_schema import FORMAT_1, FORMAT_2, LOCK_TIMEOUT, SYNCHRONOUS
 
 _BULK_PATIENCE = 6  # Times that of the other connections.
 _MIGRATION_SECONDS = 600.0
@@ -35,11 +35,10 @@ def _settings(**values: str) -> Statement:
 # The statements are written for certain indexes, which must be used even if the tables have no statistics yet.
 _OFF = "'off'"
 _PLANS = {"jit": _OFF, "enable_seqscan": _OFF, "enable_bitmapscan": _OFF}
-_SYNC = "replace(current_setting('synchronous_commit'), 'off', 'on')"
 _SETTINGS: dict[Mode, Statement] = {
     "read": _settings(**_PLANS, enable_sort=_OFF, enable_hashjoin=_OFF, enable_mergejoin=_OFF),
-    "write": _settings(**_PLANS, lock_timeout="'5s'", synchronous_commit=_OFF),
-    "sync": _settings(**_PLANS, lock_timeout="'5s'", synchronous_commit=_SYNC),
+    "write": _settings(**_PLANS, lock_timeout=LOCK_TIMEOUT, synchronous_commit=_OFF),
+    "sync": _settings(**_PLANS, lock_timeout=LOCK_TIMEOUT, synchronous_commit=SYNCHRONOUS),
 }
 _BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED", {})
 _COMMIT: Statement = ("COMMIT", {})
@@ -85,31 +84,7 @@ class PostgresDatabase(Database):
         return PostgresDatabase(self._url, self.lease, holds=False, patience=_BULK_PATIENCE if is_for_bulk else 1)
 
     def transact(self, mode: Mode, statements: Sequence[Statement]) -> list[Rows]:
-        self.check_open()
-        if time.monotonic() < self._resting_until:
-            raise self.error("is down or unavailable: a connection to it has just timed out")
-        # A connection may have ended unnoticed, as at a restart of the server, so an old one gets a second try.
-        may_retry = self._connection is not None
-        while True:
-            try:
-                if self._connection is None:
-                    self._connection = self._open()
-                whole = [_BEGIN, _SETTINGS[mode], *statements, _COMMIT]
-                return self._connection.execute(whole, self._connection.patience * self._patience)[2:-1]
-            except psycopg.Error as error:
-                failure = self._explain(error)
-                may_retry = may_retry and not isinstance(error, SilenceError)
-                if isinstance(error, psycopg.errors.ConnectionTimeout):
-                    self._resting_until = time.monotonic() + _REST_SECONDS
-                # The server may no longer be the primary.
-                is_broken = isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
-            if is_broken or self._connection is None or self._connection.is_closed:
-                self.close()
-            else:
-                may_retry = False
-            if not may_retry:
-                raise failure  # Outside the handler, since psycopg's error holds the connection and its password.
-            may_retry = False
+        return self._transact([_SETTINGS[mode], *statements])[1:]
 
     def show_life(self) -> None:
         """The connection has done so since it was made."""
@@ -169,7 +144,34 @@ class PostgresDatabase(Database):
             self._connection = None
 
     def _call(self, query: str, values: Mapping[str, object]) -> Rows:
-        return self.transact("sync", [(query, values)])[0]
+        return self._transact([(query, values)])[0]
+
+    def _transact(self, statements: Sequence[Statement]) -> list[Rows]:
+        self.check_open()
+        if time.monotonic() < self._resting_until:
+            raise self.error("is down or unavailable: a connection to it has just timed out")
+        # A connection may have ended unnoticed, as at a restart of the server, so an old one gets a second try.
+        may_retry = self._connection is not None
+        while True:
+            try:
+                if self._connection is None:
+                    self._connection = self._open()
+                whole = [_BEGIN, *statements, _COMMIT]
+                return self._connection.execute(whole, self._connection.patience * self._patience)[1:-1]
+            except psycopg.Error as error:
+                failure = self._explain(error)
+                may_retry = may_retry and not isinstance(error, SilenceError)
+                if isinstance(error, psycopg.errors.ConnectionTimeout):
+                    self._resting_until = time.monotonic() + _REST_SECONDS
+                # The server may no longer be the primary.
+                is_broken = isinstance(error, psycopg.errors.ReadOnlySqlTransaction)
+            if is_broken or self._connection is None or self._connection.is_closed:
+                self.close()
+            else:
+                may_retry = False
+            if not may_retry:
+                raise failure  # Outside the handler, since psycopg's error holds the connection and its password.
+            may_retry = False
 
     def _explain(self, error: psycopg.Error) -> StoreError:
         detail = " ".join((error.diag.message_primary or str(error)).split())
@@ -216,7 +218,7 @@ class PostgresDatabase(Database):
             lock_timeout="'0'",
             statement_timeout="'0'",
             idle_in_transaction_session_timeout="'60s'",
-            synchronous_commit=_SYNC,
+            synchronous_commit=SYNCHRONOUS,
         )
         execute([_BEGIN, limits, (f"SELECT pg_advisory_xact_lock({int.from_bytes(b'dshSetup')})", {})])
         version = self._version(connection, _MIGRATION_SECONDS)

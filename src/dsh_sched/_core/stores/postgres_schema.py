@@ -33,7 +33,14 @@ FORMAT_1 = """
         PRIMARY KEY (key, seq)
     )"""
 
-_PLPGSQL = "LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan"
+LOCK_TIMEOUT = "'5s'"
+SYNCHRONOUS = "replace(current_setting('synchronous_commit'), 'off', 'on')"
+
+_PLPGSQL = "LANGUAGE plpgsql"
+# The two functions that a client calls have their settings with them, which costs less than a statement that sets them.
+_WITH_SETTINGS = f"""
+    LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off
+    SET enable_bitmapscan = off SET lock_timeout = {LOCK_TIMEOUT}"""
 
 # A holder's sign of life is an advisory lock on its id, which the server frees when the connection ends. A row of
 # dsh_sched_signs says that the holder has taken that lock since the server last lost all of its locks. A restart
@@ -53,11 +60,12 @@ _APPEND = [
     """CREATE FUNCTION dsh_sched_part(blob bytea, part jsonb) RETURNS bytea LANGUAGE sql IMMUTABLE
     AS 'SELECT substr(blob, (part ->> 0)::integer + 1, (part ->> 1)::integer)'""",
     f"""CREATE FUNCTION dsh_sched_append(appends jsonb, blob bytea, lease double precision)
-    RETURNS SETOF bigint {_PLPGSQL} AS $$
+    RETURNS SETOF bigint {_WITH_SETTINGS} AS $$
     DECLARE
         one jsonb;
         part jsonb;
         its_key bytea;
+        sync text := set_config('synchronous_commit', {SYNCHRONOUS}, true);
     BEGIN
         FOR number IN 0 .. jsonb_array_length(appends) - 1 LOOP
             one := appends -> number;
@@ -148,14 +156,20 @@ _LOCKS = [
         END LOOP;
     END $$""",
     f"""CREATE FUNCTION dsh_sched_remove(whose bigint, first bigint, last bigint, lowest_rank bigint)
-    RETURNS void {_PLPGSQL} AS $$ BEGIN
-        WITH gone AS (
+    RETURNS void {_PLPGSQL} AS $$
+    DECLARE
+        gone record;
+    BEGIN
+        FOR gone IN
             DELETE FROM dsh_sched_marks WHERE owner = whose AND ticket BETWEEN first AND last AND rank >= lowest_rank
-            RETURNING key, ticket, linger)
-        INSERT INTO dsh_sched_marks (key, rank, ticket, linger, until)
-        SELECT key, {HELD}, ticket, linger, date_part('epoch', clock_timestamp()) + linger FROM gone WHERE linger > 0;
+            RETURNING key, ticket, linger
+        LOOP
+            CONTINUE WHEN gone.linger = 0;
+            INSERT INTO dsh_sched_marks (key, rank, ticket, linger, until)
+            VALUES (gone.key, {HELD}, gone.ticket, gone.linger, date_part('epoch', clock_timestamp()) + gone.linger);
+        END LOOP;
     END $$""",
-    f"""CREATE FUNCTION dsh_sched_sweep(at double precision) RETURNS void {_PLPGSQL} AS $$
+    f"""CREATE FUNCTION dsh_sched_sweep(at double precision) RETURNS boolean {_PLPGSQL} AS $$
     DECLARE
         silent record;
         kept_for double precision;
@@ -172,11 +186,12 @@ _LOCKS = [
             DELETE FROM dsh_sched_owners
             WHERE owner = silent.owner AND NOT EXISTS (SELECT FROM dsh_sched_marks WHERE owner = silent.owner);
         END LOOP;
+        RETURN true;
     END $$""",
     f"""CREATE FUNCTION dsh_sched_exchange(
         whose bigint, its_holder bigint, its_turn bigint, its_lease double precision, asking jsonb, leaving jsonb,
         OUT its_term bigint, OUT needs integer[]
-    ) {_PLPGSQL} AS $$
+    ) {_WITH_SETTINGS} AS $$
     DECLARE
         at double precision := date_part('epoch', clock_timestamp());
         asked jsonb;
@@ -185,6 +200,8 @@ _LOCKS = [
         new record;
         may_grant boolean := false;
         has_granted boolean := false;
+        has_swept boolean := false;
+        sync text;
     BEGIN
         needs := '{{}}';
         INSERT INTO dsh_sched_owners AS known VALUES (whose, its_holder, txid_current(), its_turn, its_lease, at)
@@ -200,8 +217,8 @@ _LOCKS = [
                 PERFORM dsh_sched_remove(whose, its_id, its_id, {HELD});
             END LOOP;
         END IF;
-        IF asking <> '[]' THEN
-            PERFORM dsh_sched_sweep(at);
+        IF its_term = txid_current() THEN  -- Each new owner clears away the old ones.
+            has_swept := dsh_sched_sweep(at);
         END IF;
         FOR number IN 0 .. jsonb_array_length(asking) - 1 LOOP
             asked := asking -> number;
@@ -212,6 +229,9 @@ _LOCKS = [
                 needs := needs || NULL::integer;
                 has_granted := true;  -- The commit that granted it may not have reached a standby.
                 CONTINUE;
+            END IF;
+            IF old.rank IS NOT NULL AND NOT has_swept THEN
+                has_swept := dsh_sched_sweep(at);
             END IF;
             LOOP
                 IF may_grant OR old.rank IS NOT NULL THEN
@@ -240,9 +260,7 @@ _LOCKS = [
                 FROM unnest(new.keys) WITH ORDINALITY AS mark (key, place);
             END IF;
         END LOOP;
-        IF NOT has_granted THEN
-            PERFORM set_config('synchronous_commit', 'off', true);
-        END IF;
+        sync := set_config('synchronous_commit', CASE WHEN has_granted THEN {SYNCHRONOUS} ELSE 'off' END, true);
     END $$""",
 ]
 
