@@ -51,6 +51,7 @@ class Bank:
 
     @contextlib.asynccontextmanager
     async def clerk(self, approver=None, **options):
+        options = {"coordinate": not isinstance(self.store, SpiedStore), **options}
         async with open_runtime(store=self.store, log=self.log, **options) as runtime:
             runtime.register(self.tool("parallel", is_concurrency_safe=True))
             runtime.register(self.tool("exclusive"))

@@ -32,7 +32,7 @@ class ResumedTrial(Trial):
         self._set_up = set_up
         self._store = MemoryStore()
         self._has_crashed = False
-        options = {**options, "store": self._store}
+        options = {**options, "store": self._store, "coordinate": False}  # The store's locks wait in real time.
         super().__init__(self._run_first, schedule, backend, options)
         self._second = Trial(self._run_scenario_in, Schedule(schedule.seed), backend, options)
 

@@ -130,7 +130,7 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
     return tool(
         read_any_file if files else read_file,
         name="read_file",
-        claims=lambda args: Claims(reads=[workspace.resource(args["path"])]),
+        claims=lambda args: Claims(reads=[workspace.resource(args["path"])], shared="runtime"),
         finalize_content=note_what_was_shown,
         read_only=True,
         render=_render,

@@ -154,7 +154,9 @@ def glob_tool(workspace: Root, *, files: bool) -> ToolDefinition:
     return tool(
         glob_with_details if files else glob,
         name="glob",
-        claims=lambda args: Claims(reads=[workspace.resource(folder_of(args["pattern"], args["path"]))]),
+        claims=lambda args: Claims(
+            reads=[workspace.resource(folder_of(args["pattern"], args["path"]))], shared="runtime"
+        ),
         read_only=True,
         **_presented("paths", _printable),
         present_call=lambda args: _call_card("Find", args),
@@ -191,7 +193,7 @@ def grep_tool(workspace: Root) -> ToolDefinition:
                 walk.skip(name, error.code)
 
     @tool(
-        claims=lambda args: Claims(reads=[workspace.resource(args["path"])]),
+        claims=lambda args: Claims(reads=[workspace.resource(args["path"])], shared="runtime"),
         read_only=True,
         **_presented("matches", lambda match: f"{_printable(match['path'])}:{match['line']}:{match['text']}"),
         present_call=lambda args: _call_card("Search for", args),

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Protocol
 
 from ..backends.interface import Backend, Event
 
@@ -51,10 +52,22 @@ class Rate:
         self._starts.append(now)
 
 
-class Budget:
-    """One limit, for the tools whose names it ``covers``. The scheduler's gate hands out its ``concurrent`` places."""
+class AnyRate(Protocol):
+    """A `Rate`, or one that a store counts."""
 
-    def __init__(self, covers: Callable[[str], bool], concurrent: int | None, rate: Rate | None) -> None:
+    per_second: float
+
+    def turn(self) -> contextlib.AbstractAsyncContextManager[None]: ...
+
+
+class Budget:
+    """One limit, for the tools whose names it ``covers``. The scheduler's gate hands out its ``concurrent`` places.
+
+    In a store, limits of one ``name`` are one limit.
+    """
+
+    def __init__(self, name: str, covers: Callable[[str], bool], concurrent: int | None, rate: AnyRate | None) -> None:
+        self.name = name
         self.covers = covers
         self.concurrent = concurrent
         self.rate = rate

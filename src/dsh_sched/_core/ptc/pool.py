@@ -64,14 +64,15 @@ class Sandbox:
         return _nesting.get() > 0
 
     @contextlib.asynccontextmanager
-    async def slot(self) -> AsyncIterator[Slot]:
+    async def slot(self, path: tuple[str, ...]) -> AsyncIterator[Slot]:
+        """A place under ``max_programs``, for the agent with this path."""
         depth = _nesting.get()
         if depth >= MAX_NESTING:
             raise SandboxUnavailable(f"programs are nested more than {MAX_NESTING} deep")
         level = depth, holders_above_program()
         if level not in self._slots:
             self._slots[level] = Slots(self.backend, self.config.max_programs)
-        slot = await self._slots[level].take()
+        slot = await self._slots[level].take(path[:1])
         token = _nesting.set(depth + 1)
         try:
             yield slot

@@ -331,7 +331,7 @@ class SessionState:
 
     async def _with_child(self, use: Callable[[SessionChild, Slot], Awaitable[_T]]) -> _T:
         """Give it a child that has applied every step, of a record that is still the store's."""
-        async with self._host.sandbox.slot() as slot:
+        async with self._host.sandbox.slot(self._path) as slot:
             for attempt in range(ATTEMPTS):
                 with contextlib.suppress(NeverStarted):
                     child = await self._up_to_date_child(slot, may_retry=attempt < ATTEMPTS - 2)

@@ -188,7 +188,7 @@ async def _run_alone(host: Host, source: str, context: ToolRunContext, durable: 
         raise CannotReplay("it began in a session, and this agent has none")
     access: str = file_access(call_of(context.token).origin.site.layer.visible())
     access = access if durable is None else durable.access_or(access)
-    async with host.sandbox.slot() as slot:
+    async with host.sandbox.slot(context.scope.path) as slot:
         for _ in range(ATTEMPTS):
             process = await Process.start(host.sandbox, is_metered=durable is not None and bool(durable.entries))
             recording = None if durable is None else durable.recording(deployment_in(process, access))

@@ -1,21 +1,27 @@
 """What two of the shipped policies put on a scope, and no listener could do."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 
-from ..pipeline.budget import Budget, Rate
+from ..pipeline.budget import AnyRate, Budget, Rate
 from ..pipeline.hooks import LIMIT, REDACT, SHOW
 from ..pipeline.redaction import Redactor
+from ..scheduler.coordination import SharedRate
 from ..tools.registry import Disposer
-from .scopes import Scope, open_site_of
+from .scopes import Scope, coordinator_of, open_site_of
 
 
 def add_limit(
-    scope: Scope, covers: Callable[[str], bool], concurrent: int | None, per_second: float | None
+    scope: Scope, tools: Iterable[str], covers: Callable[[str], bool], concurrent: int | None, per_second: float | None
 ) -> Disposer:
     """A limit is no wrapper, as its places and shared claims must be taken together or they could deadlock."""
-    site = open_site_of(scope)
-    rate = None if per_second is None else Rate(site.backend, per_second)
-    return site.hooks.add(LIMIT, Budget(covers, concurrent, rate))
+    site, coordinator = open_site_of(scope), coordinator_of(scope)
+    name = json.dumps([site.path, sorted(set(tools))])
+    store_gate = None if coordinator is None else coordinator.check_locks()
+    rate: AnyRate | None = None
+    if per_second is not None:
+        rate = Rate(site.backend, per_second) if store_gate is None else SharedRate(store_gate, name, per_second)
+    return site.hooks.add(LIMIT, Budget(name, covers, concurrent, rate))
 
 
 def add_shown_errors(scope: Scope, kinds: tuple[type[BaseException], ...]) -> Disposer:

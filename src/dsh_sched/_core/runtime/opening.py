@@ -18,6 +18,7 @@ from ..ptc.pool import Sandbox
 from ..ptc.program import Host
 from ..ptc.session import Sessions
 from ..ptc.transports import run_code_tool, search_tool
+from ..scheduler.coordination import Coordinator
 from ..scheduler.gate import Gate
 from ..scheduler.lifetime import Drivers
 from ..scheduler.rules import Rules
@@ -42,6 +43,7 @@ async def open_runtime(
     sandbox: SandboxConfig | None = None,
     max_prompt_chars: int = 40_000,
     store: StoreTarget | None = None,
+    coordinate: bool = True,
 ) -> AsyncIterator[Scope]:
     """Yield the root scope. On exit no task, process or descriptor is left.
 
@@ -50,6 +52,7 @@ async def open_runtime(
     groups of tools and the model gets a search tool. An exception raised in the block comes out as itself.
 
     ``store`` keeps durable runs: the path of a SQLite file, a ``postgresql://`` URL, or the caller's own `RunStore`.
+    Claims and limits then hold across all runtimes of that store, unless ``coordinate`` is false.
     """
     checked_mode(mode)
     _check_counts(
@@ -59,9 +62,12 @@ async def open_runtime(
         raise ValueError(f"abort_grace_ms must be a number of at least 0, not {abort_grace_ms!r}")
     if sandbox is not None and not isinstance(sandbox, SandboxConfig):
         raise TypeError(f"sandbox must be a SandboxConfig, not {type(sandbox).__name__}")
+    if not isinstance(coordinate, bool):
+        raise TypeError(f"coordinate must be True or False, not {coordinate!r}")
 
     backend = current_backend()
-    rules = functools.partial(Rules, grace_seconds=abort_grace_ms / 1000, gate=Gate())
+    coordinator = Coordinator(Gate()) if store is not None and coordinate else None
+    rules = functools.partial(Rules, grace_seconds=abort_grace_ms / 1000, gate=coordinator or Gate())
     program_rules = rules(cap=max_parallel_sub_calls, ordered=ordered_sub_calls, drop_unstarted=True)
     drivers = Drivers(backend)
     async with backend.running(drivers.cancel_all) as tasks:
@@ -78,6 +84,8 @@ async def open_runtime(
             elif log is not None:
                 site.journals = (services.hold_journal(log),)
             await runs.open_store(store)
+            if coordinator is not None and runs.store is not None:
+                coordinator.connect(backend, runs.store)
             if mode != "native":
                 pool.warm_up()
             yield Scope(services, site)
@@ -89,7 +97,11 @@ async def open_runtime(
             finally:
                 pool.close()
                 services.close_journals()
-                await runs.close_store()
+                try:
+                    if coordinator is not None:
+                        await coordinator.close()
+                finally:
+                    await runs.close_store()
         if cancellation is not None:
             raise cancellation
 

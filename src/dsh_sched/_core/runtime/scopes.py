@@ -26,6 +26,7 @@ from ..pipeline.signal import AbortSignal
 from ..pipeline.site import Site
 from ..ptc.session import SessionState
 from ..scheduler.batch import Batch, Collector, checked_signal
+from ..scheduler.coordination import Coordinator
 from ..scheduler.rules import Rules
 from ..stores.interface import RunStore
 from ..tools.definition import ToolDefinition, ToolSchema
@@ -98,6 +99,9 @@ class Scope:
 
     def register(self, definition: ToolDefinition) -> Disposer:
         """Add a tool. It shadows an inherited one of the same name."""
+        coordinator = coordinator_of(self)
+        if coordinator is not None and getattr(definition, "claims", None) and not definition.read_only:
+            coordinator.check_locks()
         return self._open_site().layer.register(self._site.interceptor.tool(definition))
 
     def guard(self, guard: ToolGuard) -> Disposer:
@@ -477,6 +481,11 @@ def notes_of(scope: Scope) -> Notes:
 
 def reserved_files_of(scope: Scope) -> tuple[tuple[str, bool], ...]:
     return scope._services.reserved_files()
+
+
+def coordinator_of(scope: Scope) -> Coordinator | None:
+    gate = scope._services.batch_rules.gate
+    return gate if isinstance(gate, Coordinator) else None
 
 
 def sandbox_layers(scope: Scope) -> list[str]:

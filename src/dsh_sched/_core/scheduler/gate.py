@@ -26,11 +26,15 @@ from ..pipeline.dispatch import dispatch
 from ..pipeline.hooks import LIMIT
 from ..pipeline.outcomes import Outcome, Settled
 from ..tools.registry import RUN_CODE
-from ..values.results import failure
+from ..values.results import ToolExecutionFailure, failure
 from .claims import ClaimTable, Key, clashes_with, keys_of
 
 _DEADLOCK = "the call would wait for ever for a shared claim or a limit, as its holder is waiting for this call"
 _NO_PARENT = "; a call that a tool makes needs parent=ctx.token to use what that tool holds"
+
+
+def deadlock(*, lacks_parent: bool) -> ToolExecutionFailure:
+    return failure(_DEADLOCK + _NO_PARENT * lacks_parent, "ClaimError", "CLAIM_DEADLOCK")
 
 
 class _Pool:
@@ -112,8 +116,7 @@ class Gate:
         try:
             self._enter(request)
             if not request.is_held and request.enclosing and request in self._never_served(with_order=False):
-                advice = _NO_PARENT if len(request.enclosing) > len(request.ancestors) else ""
-                return Settled(failure(_DEADLOCK + advice, "ClaimError", "CLAIM_DEADLOCK"))
+                return Settled(deadlock(lacks_parent=len(request.enclosing) > len(request.ancestors)))
             if not request.is_held:
                 request.on_served = backend.event()
                 await request.on_served.wait()

@@ -3,6 +3,7 @@
 import attrs
 
 from ..pipeline.call import Call
+from .coordination import Coordinator
 from .gate import Gate
 
 
@@ -10,7 +11,7 @@ from .gate import Gate
 class Rules:
     cap: int
     grace_seconds: float
-    gate: Gate
+    gate: Gate | Coordinator
     ordered: bool = True
     stop_on_error: bool = False
     drop_unstarted: bool = False  # A program's queued calls vanish on abort; a batch's are answered.

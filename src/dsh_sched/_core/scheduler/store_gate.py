@@ -157,7 +157,7 @@ class StoreGate:
             self._locker.close()
 
         if self._has_been_used:
-            await self._backend.run_thread(finish, "dsh-sched store", shield=True)
+            await self._backend.wait_for_store(finish, shield=True)
 
     # On the loop.
 

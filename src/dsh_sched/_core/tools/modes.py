@@ -13,16 +13,22 @@ def _names(names: Iterable[str]) -> tuple[str, ...]:
     return listed
 
 
+def _check_shared(claims: object, field: object, shared: object) -> None:
+    if not isinstance(shared, bool) and shared != "runtime":
+        raise TypeError(f'shared must be True, False or "runtime", not {shared!r}')
+
+
 @attrs.frozen
 class Claims:
     """The resources that a call reads and writes. A name is ``/``-separated, and covers all below it.
 
-    They hold against the claims of all other batches too. With ``shared=False`` they hold within the call's own.
+    They hold against the claims of all other batches too, in every runtime of a store. With ``shared="runtime"`` they
+    hold within this runtime, and with ``shared=False`` within the call's own batch.
     """
 
     reads: tuple[str, ...] = attrs.field(default=(), converter=_names)
     writes: tuple[str, ...] = attrs.field(default=(), converter=_names)
-    shared: bool = attrs.field(default=True, validator=attrs.validators.instance_of(bool))
+    shared: bool | Literal["runtime"] = attrs.field(default=True, validator=_check_shared)
 
 
 @attrs.frozen
