@@ -1,10 +1,10 @@
 """Kill a service at random moments while it works through durable runs, and check every effect afterwards.
 
-    python -m benchmarks.durable_soak --kills 250 [STORE ...]
+    python -m benchmarks.durable_soak --kills 150 [STORE ...]
 
-With no store named, it uses a new SQLite file and a private PostgreSQL server. Runs are batches and programs in turn,
-and the service is on asyncio and Trio in turn. It answers an unknown outcome as a careful person would: by looking
-whether the effect is there.
+With no store named, it uses a new SQLite file and a private PostgreSQL server. Runs are batches, programs and
+sub-agents in turn, and the service is on asyncio and Trio in turn. Every third payment is a job that its call waits
+for. The service answers an unknown outcome as a careful person would: by looking whether the effect is there.
 """
 
 import argparse
@@ -23,7 +23,7 @@ import anyio
 from tests.postgres_server import PostgresServer
 
 import dsh_sched
-from dsh_sched import Ask, Claims, Resolve, ToolCall, ToolRunContext, aio, tool
+from dsh_sched import Ask, Claims, Resolve, ToolCall, ToolRunContext, Wait, aio, tool
 from dsh_sched.store import open_store
 
 _HAS_IT_ENDED = os.WEXITED | os.WNOHANG | os.WNOWAIT
@@ -45,7 +45,9 @@ def is_refused(n):
 
 
 def calls_of(run):
-    if run % 2:
+    if run % 3 == 2:
+        return [ToolCall("d", "delegate", {"run": run, "first": 0})]
+    if run % 3:
         return [ToolCall("p", "run_code", {"description": "Pay", "code": f"import random\nRUN = {run}{PROGRAM}"})]
     return [ToolCall(f"c{n}", "pay", {"run": run, "n": n}) for n in range(CALLS)]
 
@@ -61,7 +63,28 @@ async def serve(opener, target, effects, more, ready):
         with effects.open("a") as file:
             file.write(json.dumps([run, n, ctx.idempotency_key]) + "\n")
         await anyio.sleep(random.random() / 500)
+        if n % 3 == 2:
+            raise Wait("the payment is on its way")
         return n
+
+    def plan(run, first):
+        token = os.urandom(8).hex()
+        with effects.with_suffix(".steps").open("a") as file:
+            file.write(json.dumps([run, first, token]) + "\n")
+        return token
+
+    @tool(resumable=True)
+    async def delegate(run: int, first: int, ctx: ToolRunContext) -> list[int | None]:
+        """Make half of the payments, and leave the other half to a sub-agent of its own."""
+        token = await ctx.step("plan", lambda: plan(run, first))
+        steps = [step for step in read_effects(effects.with_suffix(".steps")) if step[:2] == [run, first]]
+        assert steps[-1][2] == token, "a recorded step ran again"
+        calls = [ToolCall("", "pay", {"run": run, "n": n}) for n in range(first, first + CALLS // 2)]
+        values = [result.value for result in (await ctx.scope.run_batch(calls, parent=ctx.token)).results]
+        if not first:
+            below = ToolCall("", "delegate", {"run": run, "first": CALLS // 2})
+            values += (await ctx.scope.execute(below, parent=ctx.token)).value
+        return values
 
     async def ask_of_odd_ones(execution, next):
         return Ask() if execution.arguments.get("n", 0) % 2 else await next()
@@ -74,6 +97,7 @@ async def serve(opener, target, effects, more, ready):
 
     async with opener(mode="both", store=target) as runtime:
         runtime.register(pay)
+        runtime.register(delegate)
         runtime.on("tools/pre-execute", ask_of_odd_ones)
         await runtime.execute(ToolCall("", "run_code", {"description": "Warm up", "code": "return 1"}))
         run = max(0, len(await runtime.runs()) - 1)
@@ -81,8 +105,14 @@ async def serve(opener, target, effects, more, ready):
         while True:
             batch = await runtime.run_batch(calls_of(run), run_id=str(run))
             while batch.suspended:
-                batch = await runtime.resume(str(run), {pending.id: answer(pending) for pending in batch.pending})
-            values = batch.results[0].value["result"] if run % 2 else [result.value for result in batch.results]
+                answers = {pending.id: answer(pending) for pending in batch.pending}
+                if run % 2:
+                    while answers:
+                        await runtime.answer(*answers.popitem(), by="soak")
+                batch = await runtime.resume(str(run), answers)
+            values = [result.value for result in batch.results]
+            if run % 3:
+                values = values[0]["result"] if run % 3 == 1 else values[0]
             assert values == [None if is_refused(n) else n for n in range(CALLS)], batch.results
             run += 1
             if not more:
@@ -151,7 +181,7 @@ def soak(target, effects, kills, rng):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stores", nargs="*")
-    parser.add_argument("--kills", type=int, default=250, help="for each store")
+    parser.add_argument("--kills", type=int, default=150, help="for each store")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

@@ -4,6 +4,7 @@ import ast
 import graphlib
 import importlib.util
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -144,3 +145,55 @@ def test_importing_the_package_loads_no_extra_and_no_slow_library():
     assert "trio" in loaded
     slow = {"mcp", "openai", "anthropic", "pydantic", "rich", "jsonschema", "RestrictedPython", "sqlite3", "psycopg"}
     assert not loaded & slow
+
+
+PARTS = {"call", "arguments", "binding", "stop", "attempts"}
+
+
+def holds_a_call(node):
+    """Whether an expression is a call or one of its parts, going by the names that the core gives them."""
+    name = node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+    return name.lstrip("_") in {*PARTS, "sub_call", "parent", "above", "state"}
+
+
+def test_a_call_and_its_parts_change_only_through_their_own_methods():
+    from dsh_sched._core.pipeline import attempts, binding, call, call_arguments, stop
+
+    fields = set()
+    for module in (attempts, binding, call, call_arguments, stop):
+        for node in ast.walk(TREES[pathlib.Path(module.__file__)]):
+            if isinstance(node, ast.ClassDef) and node.name in ("Attempts", "Binding", "Call", "CallArguments", "Stop"):
+                stored = (each for each in ast.walk(node) if isinstance(getattr(each, "ctx", None), ast.Store))
+                fields |= {each.attr for each in stored if isinstance(each, ast.Attribute)}
+    assert {"phase", "result", "definition", "scope", "count", "defaults"} <= fields
+    writes = [
+        f"{path.name}: {ast.unparse(node)}"
+        for path, tree in TREES.items()
+        if any("._core." in name for name in imports_of(path))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
+        if node.attr in fields and holds_a_call(node.value)
+    ]
+    assert writes == []
+
+
+def test_only_the_scheduler_settles_or_parks_a_call():
+    def callers_of(*names):
+        return {
+            path.name
+            for path, tree in TREES.items()
+            for node in ast.walk(tree)
+            if path.is_relative_to(PACKAGE / "_core") and isinstance(node, ast.Call)
+            if ast.unparse(node.func) in names
+        }
+
+    assert callers_of("call.settle", "call.finish", "life.BecameParked") == {"jobs.py"}
+
+
+def test_the_diagram_of_a_calls_life_is_its_state_machine():
+    from dsh_sched._core.pipeline.life import STEPS, Step
+
+    page = (ROOT / "docs" / "design.md").read_text(encoding="utf-8")
+    drawn = set(re.findall(r"^ +(\w+) --> (\w+)", page, re.MULTILINE))
+    assert {step.__name__ for step in STEPS} == {step.__name__ for step in Step.__subclasses__()}
+    assert drawn == {(before.name.lower(), step.phase.name.lower()) for step in STEPS for before in step.after}

@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import pathlib
+import subprocess
+import sys
 
 import anyio
 import pytest
@@ -256,3 +259,10 @@ async def test_a_sub_agents_program_can_wait_and_so_can_a_programs_sub_agent():
     waiting = await office.turn(body, calls=calls, mode="both")
     assert (await office.turn(body, allow(waiting), calls, mode="both")).results[0].text == "4"
     assert office.effects == ["model", "mail a", "pay 5"]
+
+
+def test_the_example_is_answered_in_three_processes_and_repeats_nothing():
+    example = pathlib.Path(__file__).parents[2] / "examples" / "delegate.py"
+    printed = subprocess.check_output([sys.executable, example], text=True)
+    counts = [printed.count(words) for words in ("asked the model", "bought the figures for north", "started a job")]
+    assert (counts, printed.splitlines()[-1].strip()) == ([4, 1, 1], "The report is at reports/north.pdf")

@@ -21,6 +21,7 @@ from dsh_sched.testing import (
     generated,
     invariant,
 )
+from testing.waits_scenario import FAULTS, waits_and_sub_agents
 
 on_both = pytest.mark.parametrize("backend", ["trio", "asyncio"])
 REFUNDS = [ToolCall(order, "refund", {"order": order}) for order in "AB"]
@@ -175,6 +176,14 @@ def test_generated_scenarios_resume_with_no_violation(backend):
     for seed in range(0, 20, 2):
         set_up, options = durable(seed)
         assert check_resumption(set_up, backend=backend, seed=seed, orders=1, sample=4, **options).runs == 4
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@on_both
+def test_waits_expiry_and_sub_agents_go_on_under_another_deployment(backend, fault):
+    """`benchmarks.resumption_sweep` makes every cut."""
+    seed = FAULTS.index(fault)
+    assert check_resumption(waits_and_sub_agents(fault), backend=backend, seed=seed, orders=1, sample=12).runs == 12
 
 
 def test_misuse_is_named():

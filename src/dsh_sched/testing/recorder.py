@@ -126,7 +126,7 @@ def _durable(call: Call) -> Durable | None:
         is_idempotent=definition is not None
         and (definition.idempotent or definition.read_only or definition.resumable),
         propagated=tuple(kind for kinds in site.hooks.of(PROPAGATE) for kind in kinds),
-        retries=sum(asked.answer == "retry" and asked.call.entry["key"] == record.key for asked in questions),
+        retries=sum(asked.answer == "retry" and asked.past.entry["key"] == record.key for asked in questions),
     )
 
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
-from .. import Scope
+from .. import Scope, Wait
 from .._core.backends.interface import Backend
 from .._core.runtime.scopes import open_site_of
 from ..store import MemoryStore
@@ -130,8 +130,11 @@ def _repeats(ran: list[CallTrace], forgotten: set[CallTrace]) -> Breaches:
             yield "one idempotency key", f"{later} ran again under another key"
         outcome = earlier.of(trace.BODY)[-1].outcome
         has_succeeded = not isinstance(outcome, BaseException) and not earlier.of(trace.WRAPPER)
-        if has_succeeded and earlier not in forgotten:
-            yield "outcomes are kept", f"{later} ran again, though it had succeeded before its process stopped"
+        if (has_succeeded or isinstance(outcome, Wait)) and earlier not in forgotten:
+            yield (
+                "outcomes are kept",
+                f"{later} ran again, though it had succeeded or raised Wait before its process stopped",
+            )
         unasked += not (later.durable.is_idempotent or isinstance(outcome, later.durable.propagated))
         if unasked > later.durable.retries:
             yield "nothing is repeated in silence", f'{later} ran again, and nobody had answered "retry"'

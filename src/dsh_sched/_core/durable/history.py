@@ -57,7 +57,7 @@ class Question:
 
     id: str
     kind: PendingKind
-    call: "CallPast"
+    past: "CallPast"
     entry: Entry  # The entry that opened it.
     is_needed: bool = True
     answer: StandingAnswer | None = None
@@ -66,11 +66,11 @@ class Question:
     @property
     def takes_an_answer(self) -> bool:
         """A job may answer before its `Wait` is raised, and a person may reject a call that is being tried again."""
-        call = self.call
-        if self.answer is not None or call.is_over:
+        past = self.past
+        if self.answer is not None or past.is_over:
             return False
-        is_early = self is call.wait and call.start is not None and call.ended is None
-        return is_early or self is call.block or self is call.open_question()
+        is_early = self is past.wait and past.start is not None and past.ended is None
+        return is_early or self is past.block or self is past.open_question()
 
 
 @attrs.define(eq=False)
@@ -167,13 +167,13 @@ class History:
     def needed_questions(self, at_most: int | None = None) -> list[Question]:
         """The open questions, in the order of their calls."""
         needed = itertools.islice(self.open_questions.values(), at_most)
-        return sorted(needed, key=lambda question: _numbers_of(question.call.entry["key"]))
+        return sorted(needed, key=lambda question: _numbers_of(question.past.entry["key"]))
 
     def pending(self, question: Question) -> Pending:
-        call, entry = question.call, question.entry
+        past, entry = question.past, question.entry
         shown = entry.get("shown", {"reason": _UNKNOWN if question.kind == "unknown" else entry.get("reason")})
         return Pending(
-            *(question.id, question.kind, call.entry["callId"], call.entry["name"], freeze(call.shown_arguments())),
+            *(question.id, question.kind, past.entry["callId"], past.entry["name"], freeze(past.shown_arguments())),
             reason=shown["reason"],
             run_id=self.run_id,
             path=self.path,
@@ -207,12 +207,12 @@ class History:
 
     def _add_call(self, entry: Entry) -> None:
         attempt = entry["key"].rpartition("/")[0]
-        call = self.calls[entry["key"]] = CallPast(entry, self._parent_of(attempt) if attempt else None)
-        if call.parent is None:
-            self.batch.append(call)
+        past = self.calls[entry["key"]] = CallPast(entry, self._parent_of(attempt) if attempt else None)
+        if past.parent is None:
+            self.batch.append(past)
             self._uncommitted += 1
         else:
-            call.parent.children.append(call)
+            past.parent.children.append(past)
 
     def _parent_of(self, attempt: str) -> CallPast:
         key, _, number = attempt.rpartition(".")
@@ -221,85 +221,85 @@ class History:
         return parent
 
     def _answer(self, question: Question, entry: Entry) -> None:
-        call, answer = question.call, answer_from_json(entry["answer"])
+        past, answer = question.past, answer_from_json(entry["answer"])
         question.answer, question.answer_entry, self.last_answered = answer, entry, question
-        call.unheard += (question,)
+        past.unheard += (question,)
         if isinstance(answer, Resolve):
-            call.resolution = answer
+            past.resolution = answer
         elif question.kind == "approval" and answer == "allowed-once":
-            call.approved_reasons += (question.entry["reason"],)
-        self._review(call)
+            past.approved_reasons += (question.entry["reason"],)
+        self._review(past)
 
-    def _advance(self, call: CallPast, entry: Entry) -> None:
+    def _advance(self, past: CallPast, entry: Entry) -> None:
         match entry["type"]:
             case "defaults":
-                call.defaults = entry
+                past.defaults = entry
             case "deferred":
-                call.approval = self._ask(entry["id"], "approval", call, entry)
+                past.approval = self._ask(entry["id"], "approval", past, entry)
             case "approved":
                 if "reason" in entry:  # Version 1 did not say what had been shown, so that is asked again.
-                    call.approved_reasons += (entry["reason"],)
+                    past.approved_reasons += (entry["reason"],)
             case "started":
-                call.earlier_start, call.start = call.start, self._ask(entry["id"], "unknown", call, entry)
-                call.start.is_needed = not entry.get("repeatable")
+                past.earlier_start, past.start = past.start, self._ask(entry["id"], "unknown", past, entry)
+                past.start.is_needed = not entry.get("repeatable")
                 if entry.get("mayWait"):
-                    self._wait_of(call, entry)
-            case "doubted" if call.start is not None:
-                call.start.is_needed = True
+                    self._wait_of(past, entry)
+            case "doubted" if past.start is not None:
+                past.start.is_needed = True
             case "unstarted":
-                call.start = call.earlier_start
+                past.start = past.earlier_start
             case "waiting":
-                wait = self._wait_of(call, entry)
+                wait = self._wait_of(past, entry)
                 wait.entry, wait.is_needed = entry, True
             case "blocked":
-                if call.block is None or call.block.id != entry["id"]:
-                    call.block = self._ask(entry["id"], "blocked", call, entry)
-                call.block.entry, call.block.is_needed = entry, True
-            case "unblocked" if call.block is not None:
-                call.block.is_needed = False
+                if past.block is None or past.block.id != entry["id"]:
+                    past.block = self._ask(entry["id"], "blocked", past, entry)
+                past.block.entry, past.block.is_needed = entry, True
+            case "unblocked" if past.block is not None:
+                past.block.is_needed = False
             case "ended":
-                call.ended = entry
-                self._end_all(call.children)
+                past.ended = entry
+                self._end_all(past.children)
             case "committed":
-                call.committed = entry
-                self._end_all([call])
-                self._uncommitted -= call.parent is None
+                past.committed = entry
+                self._end_all([past])
+                self._uncommitted -= past.parent is None
             case other:
                 raise ValueError(other)
-        call.unheard = ()
-        self._review(call)
+        past.unheard = ()
+        self._review(past)
 
-    def _ask(self, question_id: str, kind: PendingKind, call: CallPast, entry: Entry) -> Question:
-        question = self.questions[question_id] = Question(question_id, kind, call, entry)
-        call.questions.append(question)
+    def _ask(self, question_id: str, kind: PendingKind, past: CallPast, entry: Entry) -> Question:
+        question = self.questions[question_id] = Question(question_id, kind, past, entry)
+        past.questions.append(question)
         return question
 
-    def _wait_of(self, call: CallPast, entry: Entry) -> Question:
-        if call.wait is None:
-            call.wait = self._ask(self.idempotency_key(entry["key"]), "input", call, entry)
-            call.wait.is_needed = False
-        return call.wait
+    def _wait_of(self, past: CallPast, entry: Entry) -> Question:
+        if past.wait is None:
+            past.wait = self._ask(self.idempotency_key(entry["key"]), "input", past, entry)
+            past.wait.is_needed = False
+        return past.wait
 
     def _end_all(self, calls: list[CallPast]) -> None:
-        for call in calls:
-            if not call.is_over:
-                call.is_over = True
-                self._review(call)
-                self._end_all(call.children)
+        for past in calls:
+            if not past.is_over:
+                past.is_over = True
+                self._review(past)
+                self._end_all(past.children)
 
-    def _review(self, call: CallPast) -> None:
-        if not call.questions:
+    def _review(self, past: CallPast) -> None:
+        if not past.questions:
             return
-        self.touched[call] = None
-        question = call.open_question()
+        self.touched[past] = None
+        question = past.open_question()
         if question is None:
-            self.open_questions.pop(call, None)
+            self.open_questions.pop(past, None)
         else:
-            self.open_questions[call] = question
-        if question is not None and question is call.block:
-            self.blocked.add(call)
+            self.open_questions[past] = question
+        if question is not None and question is past.block:
+            self.blocked.add(past)
         else:
-            self.blocked.discard(call)
+            self.blocked.discard(past)
 
 
 def _numbers_of(key: str) -> list[int]:

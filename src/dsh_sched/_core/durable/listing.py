@@ -54,7 +54,7 @@ class Listing:
             self._change_items(is_written=False)
             for question in history.open_questions.values():
                 if question.kind == "unknown":  # The last holder may have had it in flight.
-                    self._indexed[question], history.touched[question.call] = ("unheld", None), None
+                    self._indexed[question], history.touched[question.past] = ("unheld", None), None
         else:
             history.touched.update(dict.fromkeys(history.calls.values()))
 
@@ -64,7 +64,7 @@ class Listing:
     def note_stored_answer(self, question: Question) -> None:
         """The index has this item open, whatever the record says."""
         self._indexed.setdefault(question, ("never", None))
-        self._history.touched[question.call] = None
+        self._history.touched[question.past] = None
 
     def summary(self, state: StoredState, *, with_items: bool, is_last: bool) -> bytes:
         items: list[bytes] = []
@@ -81,11 +81,11 @@ class Listing:
         # A worker that can take a blocked call further must find its run ready, so one answer stays unsettled.
         kept_ready = history.last_answered if history.blocked else None
         if kept_ready is not self._kept_ready:
-            history.touched.update((each.call, None) for each in (kept_ready, self._kept_ready) if each is not None)
+            history.touched.update((each.past, None) for each in (kept_ready, self._kept_ready) if each is not None)
             self._kept_ready = kept_ready
         opened, settled = [], []
-        for call in history.touched:
-            for question in call.questions:
+        for past in history.touched:
+            for question in past.questions:
                 listed = self._how_listed(question)
                 if listed is None:
                     if self._indexed.pop(question, None) is not None:
@@ -101,14 +101,14 @@ class Listing:
             return "never"
         if not question.takes_an_answer:
             return None
-        if question is not self._history.open_questions.get(question.call):
+        if question is not self._history.open_questions.get(question.past):
             return "never"
-        return "unheld" if question.call in self._in_flight else "always"
+        return "unheld" if question.past in self._in_flight else "always"
 
     def _item(self, question: Question, listed: _Listed) -> Item:
-        call, entry = question.call, question.entry
-        about = {"kind": question.kind, "name": call.entry["name"], "tool": call.entry["tool"]}
-        about["hasRun"] = call.start is not None
+        past, entry = question.past, question.entry
+        about = {"kind": question.kind, "name": past.entry["name"], "tool": past.entry["tool"]}
+        about["hasRun"] = past.start is not None
         if listed == "always":
             shown = to_ascii({**self._fields(question), **about, "schema": entry.get("schema")})
         else:

@@ -63,7 +63,7 @@ class Run:
 
     def pending(self) -> list[Pending]:
         history = self.history
-        return [history.pending(each) for each in history.needed_questions() if each.call not in self.in_flight]
+        return [history.pending(each) for each in history.needed_questions() if each.past not in self.in_flight]
 
     # Entries.
 
@@ -85,11 +85,11 @@ class Run:
         self._has_changed = True
         self._writer.append(entry)
 
-    def land(self, call: CallPast) -> None:
+    def land(self, past: CallPast) -> None:
         """The call's body has ended, or will not start."""
-        if call in self.in_flight:
-            self.in_flight.remove(call)
-            self.history.touched[call] = None
+        if past in self.in_flight:
+            self.in_flight.remove(past)
+            self.history.touched[past] = None
 
     async def flush(self) -> BaseException | None:
         """Wait for the disk. Returns the cancellation that came meanwhile."""
@@ -117,9 +117,9 @@ class Run:
         for question in [each for each in self.history.open_questions.values() if self._is_past(each)]:
             self.take_own_answer(question, "expired")
 
-    def withdraw_blocks(self, call: CallPast) -> None:
+    def withdraw_blocks(self, past: CallPast) -> None:
         """The call is about to have an effect, so it is too late to reject it or a call above it as blocked."""
-        for each in call.lineage():
+        for each in past.lineage():
             if each.block is not None and each.block.answer is None:
                 self.take_own_answer(each.block, "retry")
 

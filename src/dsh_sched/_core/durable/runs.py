@@ -239,7 +239,7 @@ class _OpenRecord:
         history = self._run.history
         items: dict[str, list[Pending]] = {}
         for item in self._run.pending():
-            *_, root = history.questions[item.id].call.lineage()
+            *_, root = history.questions[item.id].past.lineage()
             items.setdefault(root.entry["callId"], []).append(item)
         return items
 
@@ -306,9 +306,9 @@ def _take_answers(site: Site, run: Run, answers: Answers | None, *, passing_over
         question = run.history.questions.get(pending_id)
         if question is None:
             raise WrongAnswerError(f"run {run.run_id!r} never had the pending id {pending_id!r}", pending_id)
-        check_answer(pending_id, question.kind, answer, has_run=question.call.start is not None)
-        block = question.call.block
-        if is_refusal(answer) and block is not None and block is run.history.open_questions.get(question.call):
+        check_answer(pending_id, question.kind, answer, has_run=question.past.start is not None)
+        block = question.past.block
+        if is_refusal(answer) and block is not None and block is run.history.open_questions.get(question.past):
             question = block  # Its earlier answer has not been used, so the call can still be rejected.
         if question.takes_an_answer and not run.has_expired(question):
             if isinstance(answer, Resolve):
@@ -322,7 +322,7 @@ def _take_answers(site: Site, run: Run, answers: Answers | None, *, passing_over
 
 def _check_value(site: Site, question: Question, value: Any) -> None:
     """The tool may be a sub-agent's, which this scope lacks, so a `Wait` keeps the schema of its value."""
-    entry = question.call.entry
+    entry = question.past.entry
     definition = site.layer.resolve(entry["name"])
     if tuple(entry.get("agent", site.path)) != site.path and entry["tool"] != digest_of(definition):
         definition = None
@@ -335,5 +335,5 @@ def _check_repeat(run: Run, question: Question, answer: Answer) -> None:
     if question.answer is None or question.answer_entry is None:
         raise conflict(question.id, "no longer waits for an answer")
     is_same = answer_to_bytes(question.answer) == answer_to_bytes(answer)
-    if not is_same and not (is_refusal(answer) and question.call.block and is_refusal(question.call.block.answer)):
+    if not is_same and not (is_refusal(answer) and question.past.block and is_refusal(question.past.block.answer)):
         raise answered_otherwise(question.id, question.answer_entry.get("by"))
