@@ -53,7 +53,7 @@ class Run:
         self._names = vars(module)
         self._names["__builtins__"] = self._builtins
         sys.modules["tools"] = given["tools"]  # type: ignore[assignment]
-        files.attach(link.request, self._call_blocking, lambda: link.activity)
+        files.attach(link.request, self._call_blocking, lambda: link.activity, self._is_first_version)
         self._output = bindings.Output(link)
         self._place: int | None = None
         self._filename = graft.FILENAME
@@ -146,15 +146,20 @@ class Run:
     def _finish(self, *, failed: bool, has_memory: bool = True) -> str:
         """Deal with what the program has left open, and say which of its writes were lost."""
         # In a session that version 0.1.0 recorded, the next program may go on with a figure.
-        if has_memory and (self._link.tape is None or self._link.tape.old is None):
+        if has_memory and not self._is_first_version():
             self.is_showing = True
             pictures.show_what_is_open()
             self.is_showing = False
         if self._place is not None:  # A commit in the session's next program would succeed, and keep nothing.
             for path in files.uncommitted_databases():
                 self._link.print(f"[The open transaction on {path} was rolled back: commit in the same program.]\n")
+        lost = files.finish(own_code.is_own, failed=failed, tell=None if self._place is None else self._link.print)
         self._link.send_last_printed()
-        return files.finish(own_code.is_own, failed=failed)
+        return lost
+
+    def _is_first_version(self) -> bool:
+        """Whether this is the replay of what version 0.1.0 recorded."""
+        return self._link.tape is not None and self._link.tape.old is not None
 
     def _call_blocking(self, name: str, arguments: object) -> tuple[bool, Any]:
         try:

@@ -5,11 +5,11 @@ A frame is a length and a payload. The child's payloads are JSON arrays, which t
     ["ready", layers, pid, cpu_ns]   ["unavailable", why]   ["print", text]   ["call", id, name, arguments]
     ["cancel", id]        ["unfinished", text]   ["done", unsent] or ["done", unsent, result]   ["fail", kind, text]
     ["shown", text]       ["notes", notes]   ["waiting", replies_taken]   ["image", base64]   ["cut", bytes]
-    ["list", folder]      ["read", path, offset]    ["access"]
+    ["list", folder]      ["read", path, offset]    ["access"]   ["part", path, number]
 
 The host sends ``()`` as notice that a program may be coming, then ``(source,)`` or ``(step,)``, then
 ``(id, True, value)`` or ``(id, False, (code, message))`` for each call. During a recorded program, ``()`` asks the
-child to say whenever it waits. The last three frames above are requests about files, and their answers have the id 0.
+child to say whenever it waits. The last four frames above are requests about files, and their answers have the id 0.
 The host's frames are in MessagePack, which is quickest, or else marshalled or JSON, which lose nothing.
 """
 

@@ -89,7 +89,7 @@ def root(bench, tmp_path):
 async def test_each_call_is_answered_as_the_kernel_would(bench, root, tmp_path, folder):
     expected = subprocess.check_output([sys.executable, "-c", CALLS], cwd=tmp_path, text=True).splitlines()
     result = await bench.run(f"import os\nos.chdir({folder!r})\n{CALLS}")
-    assert result.text.splitlines() == expected
+    assert result.value["logs"] == expected
 
 
 @shared

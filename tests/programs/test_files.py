@@ -434,12 +434,15 @@ async def test_a_session_is_told_that_its_open_transaction_was_rolled_back(bench
 
 
 @shared
-async def test_a_descriptor_of_a_sessions_earlier_program_is_closed(bench, root):
+async def test_a_descriptor_of_a_sessions_earlier_program_stays_open_unless_that_failed(bench, root):
     equip(bench.scope, root)
+    code = "import os\nkept = os.open('a', os.O_WRONLY | os.O_CREAT)\nos.write(kept, b'1')"
     with bench.scope.agent("a", session=True) as agent:
-        await agent.execute(program("import os\nkept = os.open('a', os.O_WRONLY | os.O_CREAT)\nos.write(kept, b'1')"))
-        assert "Bad file descriptor" in (await agent.execute(program("os.write(kept, b'2')"))).text
-    assert (root / "a").read_text() == "1"
+        await agent.execute(program(code))
+        await agent.execute(program("os.write(kept, b'2')"))
+        await agent.execute(program(f"{code}\n1 / 0"))
+        assert "Bad file descriptor" in (await agent.execute(program("os.write(kept, b'3')"))).text
+    assert (root / "a").read_text() == "12"
 
 
 async def test_a_rebuilt_session_has_its_files_and_imports_and_repeats_no_access(root):
@@ -460,7 +463,7 @@ async def test_a_rebuilt_session_has_its_files_and_imports_and_repeats_no_access
         made = len(calls(bench))
         code = "connection.executescript('delete from users where age > 1')\nreturn sorted(os.listdir(folder + '/src'))"
         result = await agent.execute(program(code))
-        assert (result.text, list(result.additional_contexts)) == ('["README.md","app.py","pkg"]', [])
+        assert (result.value["result"], list(result.additional_contexts)) == (["README.md", "app.py", "pkg"], [])
         assert calls(bench)[made:] == [("write_file", "app.db")]
     assert (root / "count").read_text() == "x"
     with contextlib.closing(sqlite3.connect(root / "app.db")) as connection:

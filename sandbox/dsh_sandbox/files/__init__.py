@@ -19,6 +19,7 @@ from typing import Any
 
 from ..imports import after_import
 from . import copying, databases, system
+from .drafts import Draft
 from .place import SCRATCH, WORKSPACE, is_within
 from .tree import TREE
 
@@ -54,11 +55,13 @@ def attach(
     request: Callable[..., tuple[bool, Any]],
     call: Callable[[str, dict[str, Any]], tuple[bool, Any]],
     activity: Callable[[], int],
+    is_first_version: Callable[[], bool],
 ) -> None:
     """``activity`` gives a number that changes whenever the program has called a tool or waited."""
     TREE.installed.request = TREE.workspace.request = request
     TREE.workspace.call = call
     TREE.workspace.activity = activity
+    TREE.workspace.is_first_version = is_first_version
 
 
 def has_workspace() -> bool:
@@ -66,14 +69,16 @@ def has_workspace() -> bool:
 
 
 def settle() -> None:
-    """Before a tool call, which may read what the program has closed or committed."""
+    """Before a tool call, which may read what the program has closed, flushed or committed."""
     if not (TREE.workspace.drafts or databases.DATABASES):
         return
     for bring in BEFORE_STORING:
         bring()
     may_be_failing = sys.exception() is not None  # As in a call from ``finally``.
-    for draft in [draft for draft in TREE.workspace.drafts if not draft.is_open]:
-        if draft.is_interrupted and may_be_failing:
+    heeds_flush = not TREE.workspace.is_first_version()
+    for draft in list(TREE.workspace.drafts):
+        is_due = draft.is_flushed and heeds_flush if draft.is_open else not (draft.is_interrupted and may_be_failing)
+        if not is_due:
             continue
         with contextlib.suppress(OSError):  # `finish` reports it.
             draft.sync()
@@ -87,8 +92,11 @@ def uncommitted_databases() -> list[str]:
     return [path for path, database in databases.DATABASES.items() if database.is_in_transaction]
 
 
-def finish(is_program: Callable[[str], bool], *, failed: bool) -> str:
-    """A program has ended. Stores what it left open, unless it ``failed``, and says which writes were lost."""
+def finish(is_program: Callable[[str], bool], *, failed: bool, tell: Callable[[str], None] | None = None) -> str:
+    """A program has ended. Stores what it left open, unless it ``failed``, and says which writes were lost.
+
+    In a session, files stay open for the next program. ``tell`` is then given a note of each that is not yet stored.
+    """
     workspace = TREE.workspace
     notes = list(REFUSALS)[-3:] if failed else []
     REFUSALS.clear()
@@ -99,7 +107,8 @@ def finish(is_program: Callable[[str], bool], *, failed: bool) -> str:
 
     for bring in BEFORE_STORING:
         bring()
-    drafts = list(workspace.drafts)
+    kept = [] if tell is None or workspace.is_first_version() else _keep_open(tell, failed=failed)
+    drafts = [draft for draft in workspace.drafts if draft not in kept]
     if failed:
         workspace.drafts.clear()
     for draft in drafts:
@@ -117,7 +126,33 @@ def finish(is_program: Callable[[str], bool], *, failed: bool) -> str:
         if not any(is_program(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)):
             notes.append(f"A file was not written: {type(error).__name__}: {error}")
     workspace.reset()
+    workspace.drafts += kept
     return "\n".join(notes[:20])
+
+
+def _keep_open(tell: Callable[[str], None], *, failed: bool) -> list[Draft]:
+    """The drafts that outlast a session's program.
+
+    Text is of use as far as it goes, so it is stored now. An unfinished workbook or archive is not, and must not take
+    the old one's place. Parts that were sent ahead do not outlast their program, so such a draft is closed with it.
+    """
+    if any(draft.is_open for draft in TREE.workspace.drafts):
+        gc.collect()  # So that it does not matter whether the collector had closed a file that was dropped.
+    kept = []
+    for draft in list(TREE.workspace.drafts):
+        if not draft.is_open or (failed and not draft.is_inherited):
+            continue
+        with contextlib.suppress(OSError, ValueError):  # `finish` reports the first.
+            if not failed and (draft.is_flushed or draft.is_text or draft.appends):
+                getattr(draft.outermost(), "flush", int)()
+                if draft.size:
+                    draft.sync()
+        if not draft.staged:
+            draft.is_inherited = True
+            kept.append(draft)
+            if draft.is_changed:
+                tell(f"[{draft.path} is still open, and will be written when it is closed.]\n")
+    return kept
 
 
 def _close_with_users(file: Any, below: tuple[object, ...] = ()) -> None:

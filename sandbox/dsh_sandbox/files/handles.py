@@ -1,4 +1,4 @@
-"""Open files. Python's own buffering and text layers stand on a raw file whose bytes are in memory."""
+"""Open files. Python's own buffering and text layers stand on a raw file whose bytes are a `Content`."""
 
 import errno
 import io
@@ -8,9 +8,9 @@ import sys
 import weakref
 from typing import Any
 
+from .drafts import Draft
 from .place import Content, failure
 from .tree import TREE
-from .workspace import Draft
 
 FIRST_DESCRIPTOR = 2**24  # Above any real one, so that the filter can tell them apart.
 _FLAGS = {
@@ -27,6 +27,7 @@ _unwrapped: dict[int, "RawFile"] = {}  # Those of ``os.open``, which no file obj
 class RawFile(io.RawIOBase):
     name: Any = None
     mode: str
+    is_unbuffered = False  # Whether the program itself writes to it, and so expects that to be seen at once.
     has_descriptor = False  # Whether compiled code can use the number that `fileno` gives.
 
     def __init__(self, content: Content, flags: int, *, owns_content: bool = True) -> None:
@@ -40,7 +41,7 @@ class RawFile(io.RawIOBase):
 
     @property
     def size(self) -> int:
-        return self.content.start + len(self.content.data)
+        return self.content.size
 
     def readable(self) -> bool:
         return not self.flags & os.O_WRONLY
@@ -59,36 +60,33 @@ class RawFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         self._check(self.readable(), "not readable")
-        with memoryview(buffer).cast("B") as target, memoryview(self.content.data) as data:
-            count = max(0, min(len(target), len(data) - self._position))
-            target[:count] = data[self._position : self._position + count]
+        with memoryview(buffer).cast("B") as target:
+            count = self.content.read_into(self._position, target)
         self._position += count
         return count
 
     def readall(self) -> bytes:
         self._check(self.readable(), "not readable")
-        rest = bytes(self.content.data[self._position :])
+        rest = self.content.read_all(self._position)
         self._position += len(rest)
         return rest
 
     def write(self, data: Any) -> int:
-        stored = self._data_to_change()
+        self._check(self.writable(), "not writable")
         if self.flags & os.O_APPEND:
             self._position = self.size
-        start = self._position - self.content.start
-        stored += bytes(max(0, start - len(stored)))
         with memoryview(data).cast("B") as added:
-            stored[start : start + len(added)] = added
+            self.content.write_at(self._position, added)
+            self.content.is_flushed |= self.is_unbuffered
             self._position += len(added)
             return len(added)
 
     def truncate(self, size: int | None = None) -> int:
+        self._check(self.writable(), "not writable")
         size = self._position if size is None else size
         if size < self.content.start:
             raise failure(errno.EINVAL, self.name, "To shorten a file, open it with 'r+' or 'w'")
-        stored = self._data_to_change()
-        stored += bytes(max(0, size - self.size))
-        del stored[size - self.content.start :]
+        self.content.resize(size)
         return size
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
@@ -108,13 +106,6 @@ class RawFile(io.RawIOBase):
     def _dealloc_warn(self, source: object) -> None:
         """The layers of ``io`` call this when a file is finalized while still open."""
         self.content.is_dropped = True
-
-    def _data_to_change(self) -> bytearray:
-        self._check(self.writable(), "not writable")
-        self.content.is_changed = True
-        if not isinstance(self.content.data, bytearray):
-            self.content.data = bytearray(self.content.data)
-        return self.content.data
 
     def _check(self, is_allowed: bool, complaint: str) -> None:
         if self.closed:
@@ -149,6 +140,22 @@ class _Copy(RawFile):
             original.copies -= 1
             if original.closed and original._owns_content and not original.copies:
                 self.content.close()
+
+
+class _Writer(io.BufferedWriter):
+    def flush(self) -> None:
+        super().flush()
+        _note_flush(self.raw)
+
+
+class _Updater(io.BufferedRandom):
+    def flush(self) -> None:
+        super().flush()
+        _note_flush(self.raw)
+
+
+def _note_flush(raw: Any) -> None:
+    raw.content.is_flushed = True
 
 
 class _NullDevice(RawFile):
@@ -210,12 +217,14 @@ def open_file(
     raw.mode = mode.strip("+bt") + "b" + "+" * ("+" in mode)
     layers: list[Any] = [raw]
     if buffering or "b" not in mode:
-        buffered = io.BufferedRandom if "+" in mode else io.BufferedReader if "r" in mode else io.BufferedWriter
+        buffered = _Updater if "+" in mode else io.BufferedReader if "r" in mode else _Writer
         layers.append(buffered(raw))
     if "b" not in mode:
         layers.append(io.TextIOWrapper(layers[-1], encoding, errors, newline, line_buffering=buffering == 1))
         layers[-1].mode = mode
+    raw.is_unbuffered = len(layers) == 1
     if isinstance(raw.content, Draft) and closefd:
+        raw.content.is_text = "b" not in mode
         raw.content.layers = layers[:-1]
         raw.content.outermost = weakref.ref(layers[-1])
     return layers[-1]

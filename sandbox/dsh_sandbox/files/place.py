@@ -28,13 +28,43 @@ class Content:
         self.data = data
         self.start = start
         self.is_changed = False
+        self.is_flushed = False  # Whether the program has asked that others see what it has written.
         self.is_dropped = False  # Whether its file was closed by losing its last reference.
+
+    @property
+    def size(self) -> int:
+        return self.start + len(self.data)
+
+    def read_into(self, position: int, target: memoryview) -> int:
+        with memoryview(self.data) as data:
+            count = max(0, min(len(target), len(data) - position))
+            target[:count] = data[position : position + count]
+        return count
+
+    def read_all(self, position: int = 0) -> bytes:
+        return bytes(self.data[position:])
+
+    def write_at(self, position: int, data: memoryview) -> None:
+        stored, start = self.changeable(), position - self.start
+        stored += bytes(max(0, start - len(stored)))
+        stored[start : start + len(data)] = data
+
+    def resize(self, size: int) -> None:
+        stored = self.changeable()
+        stored += bytes(max(0, size - self.size))
+        del stored[size - self.start :]
+
+    def changeable(self) -> bytearray:
+        self.is_changed = True
+        if not isinstance(self.data, bytearray):
+            self.data = bytearray(self.data)
+        return self.data
 
     def sync(self) -> None:
         """The program wants what it has written to be kept now."""
 
     def close(self) -> None:
-        """A handle that could write has been closed."""
+        """The last descriptor of an opening has been closed."""
 
 
 def failure(number: int, path: str, message: str | None = None) -> OSError:
@@ -69,10 +99,15 @@ class Place:
     def read(self, path: str) -> tuple[bytes, Info]:
         raise NotImplementedError
 
+    def look(self, path: str) -> tuple[Content, Info]:
+        """As `read`, but a large file is fetched only as it is used."""
+        data, info = self.read(path)
+        return Content(data), info
+
     def open(self, path: str, flags: int, mode: int) -> Content:
         if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
             raise self._refusal(path)
-        return Content(self.read(path)[0])
+        return self.look(path)[0]
 
     def write(
         self,
@@ -85,6 +120,9 @@ class Place:
     ) -> None:
         """Replace a whole file. ``expect`` is the `digest` that it must still have."""
         raise self._refusal(path)
+
+    def write_from(self, path: str, content: Content, *, mode: int | None, modified: float | None) -> None:
+        self.write(path, content.read_all(), mode=mode, modified=modified)
 
     def set_info(self, path: str, *, mode: int | None = None, modified: float | None = None) -> None:
         raise self._refusal(path)

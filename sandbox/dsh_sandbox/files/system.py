@@ -184,6 +184,12 @@ def _close(descriptor: int, real: Callable[[int], None] = os.close) -> None:
         handles.raw_file(descriptor).close()
 
 
+def _write(descriptor: int, data: Any) -> int:
+    file = handles.raw_file(descriptor)
+    file.is_unbuffered = True
+    return file.write(data)
+
+
 _OS: dict[str, Callable[..., Any]] = {
     "stat": _stat,
     "lstat": functools.partial(_stat, follow_symlinks=False),
@@ -217,7 +223,7 @@ _OS: dict[str, Callable[..., Any]] = {
 # The link to the host needs the real ones, and at their full speed. These are for a program's own ``os``.
 DESCRIPTOR_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "read": lambda descriptor, count: handles.raw_file(descriptor).read(count),
-    "write": lambda descriptor, data: handles.raw_file(descriptor).write(data),
+    "write": _write,
     "lseek": lambda descriptor, offset, whence: handles.raw_file(descriptor).seek(offset, whence),
 }
 

@@ -1,14 +1,14 @@
 """The one tree that a program sees: which place a path belongs to, and the operations that span two."""
 
-import contextlib
 import errno
 import os
 import posixpath
 from collections.abc import Callable
 from typing import Any
 
+from . import moving
 from .installed import Installed
-from .place import SCRATCH, WORKSPACE, Place, digest, failure, is_within
+from .place import SCRATCH, WORKSPACE, Place, failure, is_within
 from .scratch import Scratch
 from .workspace import Workspace
 
@@ -51,9 +51,10 @@ class Tree:
     def copy(self, source: Any, target: Any, *, keep_mode: bool = False, keep_time: bool = False) -> None:
         place, path = self.locate(source)
         with place.peeking():
-            data, info = place.read(path)
+            content, info = place.look(path)
         place, path = self.locate(target)
-        place.write(path, data, mode=info.mode if keep_mode else None, modified=info.modified if keep_time else None)
+        mode, modified = info.mode if keep_mode else None, info.modified if keep_time else None
+        place.write_from(path, content, mode=mode, modified=modified)
 
     def rename(self, source: Any, target: Any) -> None:
         with self.workspace.peeking():
@@ -75,47 +76,10 @@ class Tree:
         if old_place is new_place is self.scratch:
             self.scratch.rename(old, new)
             return
-        # All is listed first, so that a link or a refusal further down stops the move before it has begun.
-        steps = self._contents(old_place, old)
-        for suffix, is_folder in steps:
-            if not is_folder:
-                self._move_file(old_place, old + suffix, new_place, new + suffix, is_new=bool(suffix) or not replaced)
-            elif suffix or not replaced:
-                new_place.make_folder(new + suffix, parents=False)
-        for suffix, is_folder in reversed(steps):
-            if is_folder:
-                old_place.remove_folder(old + suffix)
-
-    def _contents(self, place: Place, path: str, suffix: str = "") -> list[tuple[str, bool]]:
-        """What follows ``path`` in the name of everything at or below it, and whether that is a folder."""
-        info = place.info(path + suffix)
-        if info.is_link:
-            raise failure(errno.EPERM, path + suffix, "A program cannot move a symbolic link")
-        found = [(suffix, info.is_folder)]
-        if info.is_folder:
-            names = place.entries(path + suffix)
-            place.check_movable(path + suffix)
-            for name in names:
-                found += self._contents(place, path, f"{suffix}/{name}")
-        return found
-
-    def _move_file(self, old_place: Place, old: str, new_place: Place, new: str, *, is_new: bool) -> None:
-        """The source goes only if the copy is exact, which it is not when a policy has redacted what was read."""
-        if old in self.before_access:
-            self.before_access[old]()
-        data, info = old_place.read(old)
-        new_place.write(new, data, mode=info.mode, modified=info.modified)
-        following = [draft for draft in self.workspace.drafts if draft.path == old and new_place is self.workspace]
-        try:
-            old_place.remove(old, expect=digest(data))
-        except OSError:
-            if is_new:
-                with contextlib.suppress(OSError):
-                    new_place.remove(new)
-            raise
-        for draft in following:
-            draft.path = new
-            self.workspace.drafts.append(draft)
+        for path, prepare in list(self.before_access.items()):
+            if is_within(path, old):
+                prepare()
+        moving.Move(self.workspace, old_place, old, new_place, new, replaces=replaced is not None).run()
 
 
 TREE = Tree()

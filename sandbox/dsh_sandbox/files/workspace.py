@@ -1,10 +1,6 @@
 """``/workspace``: each access is a blocking sub-call of ``read_file``, ``glob`` or ``write_file``.
 
-A file that is open for writing is a `Draft` in memory, and reaches the host whole: when it is closed or synced,
-at the next access to its path, or when the program ends. Three kinds of close only put the draft aside. One is by
-an exception, so that a program which fails halfway through a file leaves the old one. Another is of a file that is
-dropped while empty, as in ``open(path, "w").write(1 / 0)``, where no exception can be seen yet. The last is by the
-cyclic collector, which may run in the middle of a frame, and at another moment in a replay.
+A file that is open for writing is a `Draft`, and a large one that is open for reading a `LargeContent`.
 """
 
 import binascii
@@ -14,10 +10,11 @@ import gc
 import hashlib
 import os
 import posixpath
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .drafts import PART_BYTES, WHOLE_BYTES, Draft, first_part
+from .parts import LargeContent, Part
 from .place import FILE_MODE, WORKSPACE, Content, Info, Place, digest, failure, memory_as_os_error
 
 _ERRNOS = {
@@ -37,6 +34,7 @@ _EXPLAINED_ERRNOS = {
     "INVALID_ARGS": errno.EINVAL,
     "TOO_MANY_SUB_CALLS": errno.EDQUOT,
 }
+_SENT_WITH_A_MOVE = 8 * 2**20  # Of a larger file, the host itself makes sure that it may be read.
 _USES_OF_AN_INFO = 8  # Enough for the questions of one operation, yet a loop that polls a path sees it change.
 
 
@@ -44,37 +42,12 @@ class NoWorkspace(RuntimeError):
     """Not an `OSError`, which ``os.path.exists`` and ``glob`` would take to mean that there is no such file."""
 
 
-class Draft(Content):
-    def __init__(self, workspace: "Workspace", path: str, data: bytes = b"", start: int = 0) -> None:
-        super().__init__(data, start)
-        self._workspace = workspace
-        self._error_at_open = sys.exception()
-        self.path = path
-        self.arguments: dict[str, Any] = {}  # Of the next ``write_file``.
-        self.is_open = True
-        self.is_interrupted = False
-        self.layers: list[Any] = []  # Kept alive, or the collector might close them before the one above has flushed.
-        self.outermost: Callable[[], Any] = lambda: None
-
-    @property
-    def appends(self) -> bool:
-        return self.arguments.get("action") == "append"
-
-    def sync(self) -> None:
-        self._workspace.store(self)
-
-    def close(self) -> None:
-        self.is_open = False
-        has_met_error = sys.exception() not in (None, self._error_at_open)
-        self.is_interrupted = (has_met_error or (self.is_dropped and not self.data)) and not self.appends
-        if not self.is_interrupted and not self._workspace.is_collecting:
-            self.sync()
-
-
 class Workspace(Place):
     call: Callable[[str, dict[str, Any]], tuple[bool, Any]]
     request: Callable[..., tuple[bool, Any]]
     activity: Callable[[], int]
+    # Whether this is the replay of what version 0.1.0 recorded, which must make the calls that that version made.
+    is_first_version: Callable[[], bool]
 
     def __init__(self) -> None:
         self.drafts: list[Draft] = []
@@ -115,7 +88,7 @@ class Workspace(Place):
         if path == WORKSPACE:
             return Info(is_folder=True)
         for draft in self._drafts_at(path):
-            return Info(False, draft.start + len(draft.data), mode=FILE_MODE)
+            return Info(False, draft.size, mode=FILE_MODE)
         remembered = self._known_infos().get(path)
         if remembered:
             found = remembered.pop()
@@ -138,29 +111,37 @@ class Workspace(Place):
             raise failure(errno.EACCES, folder, f"The folder cannot be moved, as {name!r} is hidden or read-only")
 
     def read(self, path: str) -> tuple[bytes, Info]:
+        content, info = self.look(path)
+        return content.read_all(), info
+
+    def look(self, path: str) -> tuple[Content, Info]:
         self._store_drafts_at(path)
         pieces, infos = [], set()
+        options = {} if self.is_first_version() else {"skip_large": True}
         part = 0
         while part is not None:
             try:
-                value = self._look("read_file", path, encoding="base64", part=part)
+                value = self._look("read_file", path, encoding="base64", part=part, **options)
             except FileNotFoundError:
                 self._digests.pop(path, None)  # The host knows whether the program has seen that it is gone.
                 raise
-            is_text = value["encoding"] != "base64"
-            pieces.append(value["text"].encode() if is_text else binascii.a2b_base64(value["text"]))
-            infos.add(_info_of(value["details"]))
+            info = _info_of(value["details"])
+            if value["truncated"]:
+                self._digests.pop(path, None)  # The host knows which version the program has seen.
+                return LargeContent(path, info, lambda number: self._fetch(path, number)), info
+            pieces.append(_bytes_of(value))
+            infos.add(info)
             part = value["next_part"]
         if len(infos) > 1:
             raise failure(errno.ESTALE, path, "The file changed while it was being read")
         data = b"".join(pieces)
         if self.access == "write":
             self._digests[path] = hashlib.sha256(data)
-        return data, infos.pop()
+        return Content(data), info
 
     def open(self, path: str, flags: int, mode: int) -> Content:
         if not flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
-            return Content(self.read(path)[0])
+            return self.look(path)[0]
         self._require("write", path)
         self._store_drafts_at(path)
         draft = self._new_draft(path, flags)
@@ -179,19 +160,23 @@ class Workspace(Place):
             self.drafts.remove(draft)
         if not draft.is_changed:
             return
-        draft.is_changed = False
-        try:
-            with memory_as_os_error(draft.path):
-                self._write(draft.path, bytes(draft.data), **draft.arguments)
-        except OSError as error:
-            self.failed_stores.append(error)
-            draft.arguments = {"expect": "0" * 64}  # No later write may pass for the whole file.
-            raise
-        if draft.appends:
-            draft.start += len(draft.data)
-            draft.data = b""
+        with self._giving_up_at_failure(draft), memory_as_os_error(draft.path):
+            self._write(draft.path, Content(draft.data), offset=draft.staged, **draft.arguments)
+        draft.is_changed = draft.is_flushed = False
+        if draft.appends or draft.staged:  # It goes on from what is stored.
+            draft.start, draft.data, draft.arguments = draft.size, b"", {"action": "append"}
         else:
             draft.arguments = {}
+        draft.staged = 0
+
+    def stage(self, draft: Draft, position: int, data: bytes) -> None:
+        """Send ahead the part of a draft that begins at that position of its file."""
+        if draft not in self.drafts:  # Its file has been removed, so its bytes go nowhere.
+            return
+        draft.is_changed = True
+        with self._giving_up_at_failure(draft), memory_as_os_error(draft.path):
+            offset = position - (draft.start - draft.staged)
+            draft.arguments["upload"] = self._stage(draft.path, draft.arguments.get("upload"), offset, data)
 
     def write(
         self,
@@ -202,10 +187,25 @@ class Workspace(Place):
         modified: float | None = None,
         expect: str | None = None,
     ) -> None:
-        self._require("write", path)
-        self._store_drafts_at(path)
-        self._require_parent(path)
-        self._write(path, data, mode=mode, modified=modified, expect=expect)
+        self.write_from(path, Content(data), mode=mode, modified=modified, expect=expect)
+
+    def write_from(
+        self, path: str, content: Content, *, mode: int | None, modified: float | None, expect: str | None = None
+    ) -> None:
+        self._prepare_to_replace(path)
+        self._write(path, content, mode=mode, modified=modified, expect=expect)
+
+    def link(self, source: str, target: str, size: int) -> str | None:
+        """Give a file a second name, as the first half of a move. Returns its digest, if it was read here."""
+        data = self.read(source)[0] if size <= _SENT_WITH_A_MOVE else None
+        self._store_drafts_at(source)
+        self._prepare_to_replace(target)
+        content, encoding = (None, None) if data is None else _as_text(data)
+        known = self._digests.get(target)
+        expect = known and known.hexdigest()
+        self._change(target, content=content, encoding=encoding, expect=expect, source=_name_of(source))
+        self._digests.pop(target, None)
+        return None if data is None else digest(data)
 
     def set_info(self, path: str, *, mode: int | None = None, modified: float | None = None) -> None:
         self._store_drafts_at(path)
@@ -234,7 +234,7 @@ class Workspace(Place):
         if path == WORKSPACE:
             raise failure(errno.EISDIR, path)
         self._require_parent(path)
-        draft = Draft(self, path)
+        draft = Draft(self, path, may_stage=not (flags & os.O_RDWR or self.is_first_version()))
         draft.is_changed = True
         if flags & os.O_EXCL:
             if self._peek(path):
@@ -255,17 +255,66 @@ class Workspace(Place):
                 draft.arguments["expect"] = digest(None)
         return draft
 
-    def _write(self, path: str, data: bytes, expect: str | None = None, **arguments: Any) -> None:
-        content, encoding = _as_text(data)
+    def _write(
+        self,
+        path: str,
+        content: Content,
+        expect: str | None = None,
+        upload: str | None = None,
+        offset: int = 0,
+        **arguments: Any,
+    ) -> None:
+        """``content`` follows the ``offset`` bytes that were sent ahead."""
+        sent = 0
+        while content.size - sent > (WHOLE_BYTES if upload is None else PART_BYTES) and not self.is_first_version():
+            part = bytearray(PART_BYTES)
+            content.read_into(sent, memoryview(part))
+            data = first_part(part)
+            upload = self._stage(path, upload, offset + sent, data)
+            sent += len(data)
+        data = content.read_all(sent)
+        text, encoding = _as_text(data)
         appends = arguments.get("action") == "append"
         known = self._digests.get(path)
         if known and not appends:
             expect = expect or known.hexdigest()
-        self._change(path, content=content, encoding=encoding, expect=expect, **arguments)
-        if known and appends:
+        if upload is not None:
+            arguments |= {"upload": upload, "offset": offset + sent}
+        self._change(path, content=text, encoding=encoding, expect=expect, **arguments)
+        if upload is not None:
+            self._digests.pop(path, None)
+        elif known and appends:
             known.update(data)
         elif known:
             self._digests[path] = hashlib.sha256(data)
+
+    def _stage(self, path: str, upload: str | None, offset: int, data: bytes) -> str:
+        content, encoding = _as_text(data)
+        earlier = {} if upload is None else {"upload": upload, "offset": offset}
+        return str(
+            self._call("write_file", path, content=content, encoding=encoding, action="stage", **earlier)["upload"]
+        )
+
+    @contextlib.contextmanager
+    def _giving_up_at_failure(self, draft: Draft) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failed_stores.append(error)
+            draft.is_changed = False
+            draft.is_refused = draft.staged > 0 or len(draft.data) > WHOLE_BYTES
+            draft.arguments = {"expect": "0" * 64}  # No later write may pass for the whole file.
+            raise
+
+    def _prepare_to_replace(self, path: str) -> None:
+        self._require("write", path)
+        self._store_drafts_at(path)
+        self._require_parent(path)
+
+    def _fetch(self, path: str, number: int) -> Part:
+        value = _value_of("read_file", path, *self.request("part", _name_of(path), number))
+        start, end = value.get("span", (0, 0))  # Without one, the file has shrunk, as its size will show.
+        return Part(_bytes_of(value), start, end, _info_of(value["details"]))
 
     def _change(self, path: str, **arguments: Any) -> None:
         self._require("write", path)
@@ -293,16 +342,7 @@ class Workspace(Place):
 
     def _call(self, tool: str, path: str, **arguments: Any) -> Any:
         self._require("read", path)
-        succeeded, outcome = self.call(tool, {"path": path[len(WORKSPACE) + 1 :] or ".", **arguments})
-        if succeeded:
-            return outcome
-        code, message = outcome
-        if code == "NOT_FOUND":  # The tool's words follow the system's, and name a file that looks the same.
-            words = os.strerror(errno.ENOENT)
-            raise failure(errno.ENOENT, path, words + message.rpartition(words)[2] * (words in message))
-        if code in _ERRNOS:
-            raise failure(_ERRNOS[code], path)
-        raise failure(_EXPLAINED_ERRNOS.get(code, errno.EACCES), path, f"{tool}: {message}")
+        return _value_of(tool, path, *self.call(tool, {"path": _name_of(path), **arguments}))
 
     def _require(self, access: str, path: str) -> None:
         if self.access == "none":
@@ -353,6 +393,29 @@ class Workspace(Place):
 
     def _on_collection(self, phase: str, details: object) -> None:
         self.is_collecting = phase == "start"
+
+
+def _name_of(path: str) -> str:
+    """What the tools call it."""
+    return path[len(WORKSPACE) + 1 :] or "."
+
+
+def _value_of(tool: str, path: str, succeeded: bool, outcome: Any) -> Any:
+    """A call's value. Its failure is raised as the system would report it."""
+    if succeeded:
+        return outcome
+    code, message = outcome
+    if code == "NOT_FOUND":  # The tool's words follow the system's, and name a file that looks the same.
+        words = os.strerror(errno.ENOENT)
+        raise failure(errno.ENOENT, path, words + message.rpartition(words)[2] * (words in message))
+    if code in _ERRNOS:
+        raise failure(_ERRNOS[code], path)
+    raise failure(_EXPLAINED_ERRNOS.get(code, errno.EACCES), path, f"{tool}: {message}")
+
+
+def _bytes_of(value: dict[str, Any]) -> bytes:
+    data: bytes = binascii.a2b_base64(value["text"]) if value["encoding"] == "base64" else value["text"].encode()
+    return data
 
 
 def _info_of(details: dict[str, Any]) -> Info:

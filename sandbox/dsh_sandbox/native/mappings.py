@@ -74,6 +74,7 @@ class _Mapping(_real):
         position = self._file.tell()
         for block, digest in enumerate(self._digests):
             if digest != before[block]:
+                self._file.content.is_flushed = True
                 self._file.seek(self._offset + block * _BLOCK_BYTES)
                 self._file.write(self[block * _BLOCK_BYTES : (block + 1) * _BLOCK_BYTES])
         self._file.seek(position)

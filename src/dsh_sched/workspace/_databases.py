@@ -16,6 +16,7 @@ from ._root import ChangedError, Root, WorkspaceError, unless_missing, version_o
 _HEADER = b"SQLite format 3\0"
 _COMPANIONS = ("-wal", "-shm", "-journal")
 _FORMAT_VERSIONS = slice(18, 20)  # Of the header.
+HEADER_BYTES = _FORMAT_VERSIONS.stop  # As many as `needs_sqlite` looks at.
 _ROLLBACK = b"\1\1"
 
 
@@ -73,7 +74,7 @@ def _is_in_rollback_mode(data: bytes) -> bool:
 
 def _start_of(root: Root, name: str) -> bytes:
     with unless_missing(), root.open(name) as (file, _):
-        return file.read(_FORMAT_VERSIONS.stop)
+        return file.read(HEADER_BYTES)
     return b""
 
 

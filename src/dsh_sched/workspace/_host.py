@@ -6,6 +6,8 @@ from typing import Any
 
 from dsh_sched import ToolError, ToolExecution, ToolExecutionResult
 from dsh_sched._core.pipeline.call import call_of
+from dsh_sched._core.pipeline.hooks import EXECUTE, POST_EXECUTE, REDACT
+from dsh_sched._core.ptc.leftovers import leave
 from dsh_sched._core.runtime.scopes import notes_of, reserved_files_of
 from dsh_sched.store import RunBusyError, RunStore, StoreError
 
@@ -20,8 +22,25 @@ def body_result(execution: ToolExecution) -> ToolExecutionResult | None:
     return call_of(execution.token).attempts.result
 
 
+def when_program_ends(execution: ToolExecution, discard: Callable[[], None]) -> None:
+    """Have it called once the program that made this call has ended for good. For any other caller it never is."""
+    if execution.parent is not None:
+        leave(call_of(execution.parent), discard)
+
+
+def may_alter_results(execution: ToolExecution) -> bool:
+    """Whether any policy of the call's scope sees what a tool gives, and so might hide a part of it."""
+    hooks = call_of(execution.token).origin.site.hooks
+    return any(hooks.of(kind) for kind in (EXECUTE, POST_EXECUTE, REDACT))
+
+
 def latest_note(execution: ToolExecution, key: str) -> Any:
     return notes_of(execution.scope).latest(call_of(execution.token), key)
+
+
+def scopes_note(execution: ToolExecution, key: str) -> Any:
+    """The latest note of any caller in the call's scope."""
+    return notes_of(execution.scope).own(key)
 
 
 def find_note(execution: ToolExecution, key: str, *, stored: bool) -> tuple[int, Any]:

@@ -2,7 +2,8 @@
 
 A rule that matches a folder covers all below it. Names are compared folded, since some file systems ignore case
 and Unicode form. `Root` asks about the name that a path leads to as well as the path as it was written, so a link
-is no way round a rule. No tool makes a link, and a move is a read and a write of each file.
+is no way round a rule. A move is a read, a write and a removal of each file, and only that can make a hard link,
+between two names that may both be changed.
 """
 
 import contextlib
@@ -33,6 +34,7 @@ HIDDEN = (
 )  # fmt: skip
 READ_ONLY = (".git", ".hg", ".svn", ".venv", "pyvenv.cfg", "conda-meta")
 
+DRAFT = re.compile(r"(^|/)\.dsh-[0-9a-f]{16}\.tmp$")  # The name of a file while it is being written.
 _DEFAULTS = "..."
 # A folder that holds one of these is an environment, and is read-only if that is.
 _MARKS_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
@@ -132,6 +134,8 @@ class Rules:
         return self._latest[1]
 
     def _why_hidden(self, name: str) -> str | None:
+        if DRAFT.search(folded(name)):
+            return "is a file that a tool has yet to finish"
         for parts in self._spellings(name):
             if self._own.covering(parts):
                 return _IS_OWN

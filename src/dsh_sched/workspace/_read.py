@@ -4,7 +4,7 @@ import base64
 import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
-from typing import Annotated, Any, BinaryIO, TypedDict
+from typing import Annotated, Any, BinaryIO, NotRequired, TypedDict
 
 from msgspec import Meta
 
@@ -29,7 +29,7 @@ from .._screening import MARGIN_BYTES, is_screening, screened
 from ._details import FileDetails, details_of
 from ._host import body_result
 from ._listing import fitting, listing, measure, rows_of
-from ._root import ABSENT, Root, WorkspaceError, checked_text, version_of
+from ._root import ABSENT, MAX_FILE_BYTES, Root, WorkspaceError, checked_text, version_of
 from ._seen import Seen
 from ._text import as_utf8, count_lines, decode, decode_as, lines_of, skip_lines
 
@@ -55,6 +55,7 @@ class FileContent(FileText):
     encoding: Annotated[str, Meta(description="How text was made of the bytes: utf-8, base64, or the codec asked for.")]
     next_part: Annotated[int | None, Meta(description="With encoding='base64', the part to go on with, if any.")]
     details: FileDetails
+    span: NotRequired[Annotated[list[int], Meta(description="Of one of several parts, where it starts and ends.")]]
 
 
 _Line = Annotated[int, Meta(ge=1)]
@@ -87,6 +88,7 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
         encoding: str | None = None,
         part: Annotated[int, Meta(ge=0, le=2**20)] = 0,
         peek: bool = False,
+        skip_large: bool = False,
     ) -> FileContent:
         """Read a file, or some of its lines.
 
@@ -97,6 +99,7 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
             encoding: The file's codec if that is not UTF-8, such as `latin-1`; or `base64` for its exact bytes.
             part: With `base64`, which 8 MiB of a larger file to read.
             peek: The read is only for a copy, and does not count as seeing the file.
+            skip_large: With `base64`, give only the details of a file over 32 MiB, and `truncated`.
         """
         if encoding == "base64" and (offset, limit) != (1, None):
             raise ToolArgsError("invalid arguments: base64 has no lines; leave out offset and limit")
@@ -106,7 +109,7 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
         name, seen = root.admit(path), Seen(root, context)
         with _noting_absence(root, seen, name, peek=peek):
             if encoding == "base64":
-                content, version, is_screened = _read_part(root, name, part)
+                content, version, is_screened = _read_part(root, name, part, skip_large)
             else:
                 content, version, is_screened = _read_text(root, name, encoding, offset, limit)
         seen.note_read(
@@ -164,7 +167,8 @@ def _read_text(root: Root, name: str, encoding: str | None, offset: int, limit: 
     shown = screened(checked_text(name, data) if encoding is None else data)
     whole = decode(name, shown) if encoding is None else decode_as(name, shown, encoding)
     page, details = _page(name, whole, offset, limit), details_of(root.status(name))
-    return FileContent(**page, encoding=encoding or "utf-8", next_part=None, details=details), version, shown != data
+    content = FileContent(**page, encoding=encoding or "utf-8", next_part=None, details=details)  # type: ignore[typeddict-item]
+    return content, version, shown != data
 
 
 def _page(name: str, whole: str, offset: int, limit: int | None) -> FileText:
@@ -185,14 +189,15 @@ def _page(name: str, whole: str, offset: int, limit: int | None) -> FileText:
     )
 
 
-def _read_part(root: Root, name: str, part: int) -> _Read:
+def _read_part(root: Root, name: str, part: int, skip_large: bool) -> _Read:
     """UTF-8 text comes as itself, so that a listener can read it."""
     with root.open(name) as (file, status):
-        start, end = _start_of_part(file, part), _start_of_part(file, part + 1)
+        is_skipped = skip_large and status.st_size > MAX_FILE_BYTES
+        start, end = (0, 0) if is_skipped else (_start_of_part(file, part), _start_of_part(file, part + 1))
         file.seek(start)
         data = file.read(max(0, min(end, status.st_size) - start))
         version = version_of(file if part else data, status)
-        shown = _screened_part(file, start, data) if is_screening() else data
+        shown = _screened_part(file, start, data) if is_screening() and not is_skipped else data
     text = as_utf8(shown)
     content = FileContent(
         path=name,
@@ -200,11 +205,13 @@ def _read_part(root: Root, name: str, part: int) -> _Read:
         offset=1,
         total_lines=count_lines(text or ""),
         next_offset=None,
-        truncated=False,
+        truncated=is_skipped,
         encoding="base64" if text is None else "utf-8",
-        next_part=part + 1 if end < status.st_size else None,
+        next_part=part + 1 if end < status.st_size and not is_skipped else None,
         details=details_of(status),
     )
+    if status.st_size > _PART_BYTES:
+        content["span"] = [start, start + len(data)]
     return content, version, shown != data
 
 

@@ -31,6 +31,14 @@ def copy_rights(old: int, new: int) -> None:
     os.fchmod(new, stat.S_IMODE(status.st_mode))
 
 
+def has_same_rights(one: int, other: int) -> bool:
+    def rights(descriptor: int) -> tuple[object, ...]:
+        status = os.fstat(descriptor)
+        return status.st_mode, status.st_uid, status.st_gid, _attributes(descriptor)
+
+    return rights(one) == rights(other)
+
+
 def _attributes(descriptor: int) -> dict[str, bytes]:
     if not hasattr(os, "listxattr"):
         return {}

@@ -15,6 +15,7 @@ import hashlib
 import io
 import os
 import secrets
+import shutil
 import stat
 import threading
 from collections.abc import Iterable, Iterator
@@ -26,11 +27,12 @@ from dsh_sched import ToolArgsError, ToolError, ToolExecution
 from ._descriptors import opened
 from ._host import reserved_files
 from ._nearest import describe_lookalike
-from ._protection import Protection, Rules, folded
-from ._replacing import copy_rights, turn_in
+from ._protection import DRAFT, Protection, Rules, folded
+from ._replacing import copy_rights, has_same_rights, turn_in
 
 ABSENT = "absent"
 MAX_FILE_BYTES = 32 * 2**20
+MAX_TOTAL_BYTES = 8 * 2**30  # Of a file that is written in parts, or appended to.
 _MAX_HASHED_BYTES = 8 * 2**20
 _PROGRAMS_ROOT = "/workspace"
 _MAX_PATH_CHARS = 4096
@@ -201,50 +203,82 @@ class Root:
     ) -> str:
         """Replace that version of a file in one step, or make it and its folders. Returns the new version."""
         check_size(name, len(data))
-        with self._parent_of(name, changes=True, create=True) as (folder, leaf):
-            if version != ABSENT:
+        return self._write_from(name, io.BytesIO(data), version, mode, modified)
+
+    def write_draft(self, name: str, draft: str, version: str, mode: int | None, modified: float | None) -> str:
+        """The same with a draft that lies ready in the file's folder."""
+        with self.folder_of(name) as folder, self._draft(name, folder, draft, version) as file:
+            return self._put_in_place(name, folder, draft, file, version, mode, modified)
+
+    def write_link(self, name: str, source: str, source_version: str, version: str) -> str:
+        """The same with that version of another file, by giving it a second name.
+
+        It is copied where the system makes no link, or where the file that it replaces has other rights.
+        """
+        draft = draft_name(secrets.token_hex(8))
+        with (
+            self.open(source) as (content, status),
+            self._parent_of(source, changes=True) as (source_folder, source_leaf),
+            self._parent_of(name, changes=True, create=True) as (folder, leaf),
+        ):
+            if version_of(content, status) != source_version:
+                raise ChangedError(source)
+            may_link = version == ABSENT
+            if not may_link:
                 self.check_writable(name)
-            draft = f".dsh-{secrets.token_hex(8)}.tmp"
-            first_mode = 0o666 if version == ABSENT and mode is None else 0o600
-            made = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, first_mode, dir_fd=folder)
+                with opened(leaf, os.O_RDONLY | os.O_NONBLOCK, folder) as old:
+                    may_link = has_same_rights(old, content.fileno())
             try:
-                with open(made, "r+b") as file:
-                    file.write(data)
-                    file.flush()
-                    if version != ABSENT:
-                        with opened(leaf, os.O_RDONLY | os.O_NONBLOCK, folder) as old:
-                            copy_rights(old, made)
-                    _set_details(made, mode, modified)
-                    os.fsync(made)
-                    written = version_of(file, os.fstat(made))
+                if may_link:
+                    os.link(source_leaf, draft, src_dir_fd=source_folder, dst_dir_fd=folder, follow_symlinks=False)
+            except OSError:
+                may_link = False
+            if not may_link:
+                return self._write_from(name, content, version, status.st_mode & 0o777, status.st_mtime, content)
+            try:
+                if not os.path.samestat(os.lstat(draft, dir_fd=folder), status):
+                    raise ChangedError(source)
                 with self._unchanged(name, folder, version):
                     os.replace(draft, leaf, src_dir_fd=folder, dst_dir_fd=folder)
-            except BaseException:
-                os.unlink(draft, dir_fd=folder)
-                raise
-        return written
+            finally:
+                with contextlib.suppress(FileNotFoundError):  # It stays too if both names were one file already.
+                    os.unlink(draft, dir_fd=folder)
+        return source_version
 
-    def append(self, name: str, data: bytes, version: str, mode: int | None, modified: float | None) -> str:
+    def append(self, name: str, data: io.BufferedIOBase, version: str, mode: int | None, modified: float | None) -> str:
         """Add to that version of a file, in place, since others may have it open to add to it too."""
-        if version == ABSENT or self.status(name).st_nlink > 1:  # Another name of the file may be a protected one.
-            return self.write(
-                name, (b"" if version == ABSENT else self.read_bytes(name)) + data, version, mode, modified
-            )
+        added = data.seek(0, os.SEEK_END)
+        data.seek(0)
+        if version == ABSENT:
+            return self._write_from(name, data, version, mode, modified)
+        if self.status(name).st_nlink > 1:  # Another name of the file may be a protected one.
+            check_size(name, added)
+            return self.write(name, self.read_bytes(name) + data.read(), version, mode, modified)
         with self._parent_of(name, changes=True) as (folder, leaf):
             self.check_writable(name)
             with opened(leaf, os.O_RDWR | os.O_APPEND | os.O_NONBLOCK, folder) as descriptor:
                 with self._unchanged(name, folder, version), open(descriptor, "rb", closefd=False) as file:
                     size = os.fstat(descriptor).st_size
-                    check_size(name, size + len(data))
-                    if os.write(descriptor, data) < len(data):
+                    check_total_size(name, size + added)
+                    try:
+                        while piece := data.read(MAX_FILE_BYTES):
+                            if os.write(descriptor, piece) < len(piece):
+                                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                    except OSError:
                         os.ftruncate(descriptor, size)
-                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                        raise
                     _set_details(descriptor, mode, modified)
                     status = os.fstat(descriptor)
                     # What another has added in the same moment must not pass for seen.
-                    written = version_of(file, status) if status.st_size == size + len(data) else version
+                    written = version_of(file, status) if status.st_size == size + added else version
                 os.fsync(descriptor)
         return written
+
+    @contextlib.contextmanager
+    def folder_of(self, name: str, *, create: bool = False) -> Iterator[int]:
+        """The open folder of a name that may be changed."""
+        with self._parent_of(name, changes=True, create=create) as (folder, _):
+            yield folder
 
     def set_details(self, name: str, mode: int | None, modified: float | None) -> None:
         with self._parent_of(name, changes=True) as (folder, leaf):
@@ -273,6 +307,61 @@ class Root:
             self._check(os.path.normpath(f"{name}/{leaf}"), changes=False)
         with self._parent_of(name, changes=True) as (folder, leaf):
             os.rmdir(leaf, dir_fd=folder)
+
+    def _write_from(
+        self,
+        name: str,
+        content: io.BufferedIOBase,
+        version: str,
+        mode: int | None,
+        modified: float | None,
+        model: io.BufferedIOBase | None = None,
+    ) -> str:
+        """A new file gets the rights of ``model``, if there is one."""
+        draft = draft_name(secrets.token_hex(8))
+        first_mode = 0o666 if version == ABSENT and mode is None else 0o600
+        with self.folder_of(name, create=True) as folder:
+            os.close(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, first_mode, dir_fd=folder))
+            with self._draft(name, folder, draft, version) as file:
+                shutil.copyfileobj(content, file, 2**20)
+                file.flush()
+                if model is not None and version == ABSENT:
+                    copy_rights(model.fileno(), file.fileno())
+                return self._put_in_place(name, folder, draft, file, version, mode, modified)
+
+    @contextlib.contextmanager
+    def _draft(self, name: str, folder: int, draft: str, version: str) -> Iterator[io.BufferedRandom]:
+        """The open draft of a file, which is removed if the block fails."""
+        try:
+            if version != ABSENT:
+                self.check_writable(name)
+            with open(os.open(draft, os.O_RDWR | os.O_NOFOLLOW, dir_fd=folder), "r+b") as file:
+                yield file
+        except BaseException:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(draft, dir_fd=folder)
+            raise
+
+    def _put_in_place(
+        self,
+        name: str,
+        folder: int,
+        draft: str,
+        file: io.BufferedRandom,
+        version: str,
+        mode: int | None,
+        modified: float | None,
+    ) -> str:
+        leaf, made = os.path.basename(name), file.fileno()
+        if version != ABSENT:
+            with opened(leaf, os.O_RDONLY | os.O_NONBLOCK, folder) as old:
+                copy_rights(old, made)
+        _set_details(made, mode, modified)
+        os.fsync(made)
+        written = version_of(file, os.fstat(made))
+        with self._unchanged(name, folder, version):
+            os.replace(draft, leaf, src_dir_fd=folder, dst_dir_fd=folder)
+        return written
 
     def _read_whole(self, name: str) -> tuple[bytes, os.stat_result]:
         with self.open(name) as (file, status):
@@ -357,6 +446,20 @@ def check_size(name: str, size: int) -> None:
     if size > MAX_FILE_BYTES:
         message = f"{name!r} comes to {size:,} bytes, and the limit for a file is {MAX_FILE_BYTES:,}"
         raise WorkspaceError(message, code="TOO_LARGE")
+
+
+def check_total_size(name: str, size: int) -> None:
+    if size > MAX_TOTAL_BYTES:
+        message = f"{name!r} comes to {size:,} bytes, and the limit for a file in parts is {MAX_TOTAL_BYTES:,}"
+        raise WorkspaceError(message, code="TOO_LARGE")
+
+
+def draft_name(token: str) -> str:
+    return f".dsh-{token}.tmp"
+
+
+def is_draft(name: str) -> bool:
+    return DRAFT.search(name) is not None
 
 
 def _set_details(descriptor: int, mode: int | None, modified: float | None) -> None:

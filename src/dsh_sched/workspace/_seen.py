@@ -20,7 +20,7 @@ import attrs
 
 from dsh_sched import ToolError, ToolExecution
 
-from ._host import find_note, latest_note, update_note
+from ._host import find_note, latest_note, scopes_note, update_note
 from ._root import ABSENT, Root, WorkspaceError
 
 
@@ -107,6 +107,11 @@ class Seen:
         else:
             problem = "it has changed since; read it again first"
         raise WorkspaceError(f"{name!r} is not as you last saw it, and was left as it is: {problem}", code="CHANGED")
+
+    def was_altered(self, name: str) -> bool:
+        """Whether policy hid a part of the file when any call of this agent last read it."""
+        note = _note_of(scopes_note(self._execution, self._key(name)))
+        return note is not None and (note.is_withheld or note.is_screened)
 
     def has_written(self, name: str, sent: str, version: str) -> bool:
         """Whether this version of the file is what became of content with that digest."""

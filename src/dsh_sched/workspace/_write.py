@@ -3,11 +3,11 @@
 import base64
 import codecs
 import contextlib
-import hashlib
+import io
 import os
 import stat
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, TypedDict, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypedDict, cast
 
 from msgspec import Meta
 
@@ -18,6 +18,7 @@ from dsh_sched import (
     FileDiff,
     FileLocation,
     GenericCallView,
+    JsonValue,
     ToolArgsError,
     ToolDefinition,
     ToolRunContext,
@@ -25,17 +26,12 @@ from dsh_sched import (
 )
 
 from .._screening import screened
-from ._databases import check_not_in_use, needs_sqlite, write_through_sqlite
+from ._changes import Change, FileWritten, move_here, until_undisturbed
 from ._nearest import describe_nearest
-from ._root import ABSENT, ChangedError, Root, WorkspaceError, check_size, checked_text, unless_missing
+from ._root import ABSENT, Root, WorkspaceError, check_size, checked_text
 from ._seen import Seen
 from ._text import checked_codec, decode
-
-
-class FileWritten(TypedDict):
-    path: str
-    bytes: int
-    created: bool
+from ._uploads import draft_of, stage
 
 
 class FileEdited(TypedDict):
@@ -43,18 +39,18 @@ class FileEdited(TypedDict):
     replacements: int
 
 
-_Action = Literal["write", "append", "make_folder", "remove", "remove_folder", "set_details"]
+_Action = Literal["write", "append", "stage", "make_folder", "remove", "remove_folder", "set_details"]
 # What a card calls each action beforehand, and afterwards.
 _VERBS = {
     "append": ("Append to", "Appended to"),
+    "stage": ("Write a part of", "Wrote a part of"),
     "make_folder": ("Make the folder", "Made the folder"),
     "remove": ("Remove", "Removed"),
     "remove_folder": ("Remove the folder", "Removed the folder"),
     "set_details": ("Set the mode or time of", "Set the mode or time of"),
 }
+_WITH_CONTENT = ("write", "append", "stage")
 _REMOVALS = ("remove", "remove_folder")
-_MAX_ATTEMPTS = 50
-_T = TypeVar("_T")
 
 
 def write_tool(workspace: Root, *, files: bool) -> ToolDefinition:
@@ -78,6 +74,9 @@ def write_tool(workspace: Root, *, files: bool) -> ToolDefinition:
         expect: Annotated[str, Meta(pattern="^(absent|[0-9a-f]{64})$")] | None = None,
         mode: Annotated[int, Meta(ge=0, le=0o777)] | None = None,
         modified: Annotated[float, Meta(ge=0, le=1e11)] | None = None,
+        upload: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")] | None = None,
+        offset: Annotated[int, Meta(ge=0)] = 0,
+        source: str | None = None,
     ) -> FileWritten:
         """Create a file, and any folders above it, or replace a file's whole content; or make another change.
 
@@ -91,32 +90,41 @@ def write_tool(workspace: Root, *, files: bool) -> ToolDefinition:
             expect: Fail unless the file now has this SHA-256, or is `absent`.
             mode: The permission bits to give it.
             modified: The time of change to give it, in seconds since 1970.
+            upload: What `stage` gave for the earlier parts of a large file, which a write or append then completes.
+            offset: Where this part goes among them.
+            source: The file that is being moved here. `content` is its own, or none if it is over 8 MiB.
         """
-        if (content is not None) != (action in ("write", "append")):
+        if source is not None and (action != "write" or upload is not None):
+            raise ToolArgsError("invalid arguments: source goes only with a plain write")
+        if (content is not None) != (action in _WITH_CONTENT) and source is None:
             raise ToolArgsError(f"invalid arguments: {action} {'needs' if content is None else 'takes no'} content")
         root = workspace.for_call(context)
         name, seen = root.admit(path, follow=action not in _REMOVALS, changes=True), Seen(root, context)
-        if content is not None and os.path.basename(path) in ("", ".", ".."):
+        if action in _WITH_CONTENT and os.path.basename(path) in ("", ".", ".."):
             raise WorkspaceError(f"{path!r} names a folder; give the path of a file", code="NOT_A_FILE")
+        change = Change(root, seen, name, expect, mode, modified)
+        if source is not None:
+            data = None if content is None else _encode_as(content, encoding or "utf-8")
+            # For a large file this is a coroutine, which the runtime then awaits.
+            return cast(FileWritten, move_here(change, context, root.admit(source, changes=True), data))
+        if content is not None and (action == "stage" or upload is not None):
+            data = _encode_as(content, encoding or "utf-8")
+            upload = stage(root, context, name, upload, offset, data)
+            if action == "stage":
+                return FileWritten(path=name, bytes=offset + len(data), created=False, upload=upload)
+            with root.lock(name):
+                return change.complete(draft_of(name, upload), appends=action == "append")
 
         def store(content: str) -> FileWritten:
-            version = _checked_version(root, seen, name, expect)
+            version = change.checked_version()
             data = _new_content(root, name, content, encoding, appends=action == "append")
-            if action == "append":
-                seen.note_change(name, version, root.append(name, data, version, mode, modified))
-                return FileWritten(path=name, bytes=root.status(name).st_size, created=version == ABSENT)
-            seen.check(name, version)
-            if needs_sqlite(root, name, data):
-                seen.note_write(name, write_through_sqlite(root, name, data, version), hashlib.sha256(data).hexdigest())
-            else:
-                seen.note_write(name, root.write(name, data, version, mode, modified))
-            return FileWritten(path=name, bytes=len(data), created=version == ABSENT)
+            return change.append(io.BytesIO(data), version) if action == "append" else change.write(data, version)
 
         with root.lock(name):
             if content is not None:
-                return _until_undisturbed(lambda: store(content)) if action == "append" else store(content)
+                return until_undisturbed(lambda: store(content)) if action == "append" else store(content)
             is_file = action in ("remove", "set_details") and stat.S_ISREG(root.status(name).st_mode)
-            version = _checked_version(root, seen, name, expect) if is_file or expect is not None else None
+            version = change.checked_version() if is_file or expect is not None else None
             if action == "set_details":
                 root.set_details(name, mode, modified)
                 if version is not None:
@@ -136,10 +144,11 @@ def write_tool(workspace: Root, *, files: bool) -> ToolDefinition:
         change_file if files else write_file,
         name="write_file",
         claims=lambda args: Claims(
-            writes=[workspace.resource(args["path"], follow=args.get("action") not in _REMOVALS)]
+            reads=[workspace.resource(args["source"])] if args.get("source") else [],
+            writes=[workspace.resource(args["path"], follow=args.get("action") not in _REMOVALS)],
         ),
         render=_render_written,
-        presentation_meta=lambda args, value: {"created": value["created"]},
+        presentation_meta=_meta_of_written,
         present_call=_write_call_card,
         present_result=lambda args, result: (
             _result_card(_verb(result.meta, args), args) if _has_text(args) and not result.is_error else None
@@ -162,29 +171,6 @@ def _new_content(root: Root, name: str, content: str, encoding: str | None, *, a
     return data
 
 
-def _checked_version(root: Root, seen: Seen, name: str, expected: str | None) -> str:
-    """The version of a file that is about to be changed."""
-    check_not_in_use(root, name)
-    version = root.version(name)
-    if expected is None or expected == version or seen.has_written(name, expected, version):
-        return version
-    if expected == ABSENT:
-        raise WorkspaceError(f"{name!r} exists already, and was left as it is", code="EXISTS")
-    with unless_missing(), root.open(name) as (file, _):  # The version of a large file is not its digest.
-        if hashlib.file_digest(file, "sha256").hexdigest() == expected:
-            return version
-    message = f"{name!r} is not as it was read, and was left as it is: it has changed since, or policy hid a part"
-    raise WorkspaceError(message, code="CHANGED")
-
-
-def _until_undisturbed(change: Callable[[], _T]) -> _T:
-    """An edit or an append suits any version of its file, so it is made again if another process got there first."""
-    for _ in range(_MAX_ATTEMPTS - 1):
-        with contextlib.suppress(ChangedError):
-            return change()
-    return change()
-
-
 def _encode_as(content: str, encoding: str) -> bytes:
     try:
         if encoding == "base64":
@@ -200,6 +186,7 @@ def edit_tool(workspace: Root) -> ToolDefinition:
         render=lambda args, value: (
             f"Edited {value['path']} ({value['replacements']:,} replacement{'s' * (value['replacements'] > 1)})."
         ),
+        presentation_meta=lambda args, value: {"files": {"changed": [value["path"]]}},
         present_call=lambda args: _call_card("Edit", args),
         present_result=lambda args, result: None if result.is_error else _result_card("Edited", args),
     )
@@ -228,7 +215,7 @@ def edit_tool(workspace: Root) -> ToolDefinition:
             return FileEdited(path=name, replacements=count)
 
         with root.lock(name):
-            return _until_undisturbed(edit)
+            return until_undisturbed(edit)
 
     return edit_file
 
@@ -300,6 +287,12 @@ def _verb(written: Mapping[str, Any], args: Mapping[str, Any]) -> str:
     return "Created" if written["created"] else "Replaced"
 
 
+def _meta_of_written(args: Mapping[str, Any], value: FileWritten) -> JsonValue:
+    stored = "made" if value["created"] else "changed"
+    kind = {"write": stored, "append": stored, "remove": "removed"}.get(args.get("action", "write"))
+    return {"created": value["created"], **({"files": {kind: [value["path"]]}} if kind else {})}
+
+
 def _render_written(args: Mapping[str, Any], value: FileWritten) -> str:
     size = "" if args["content"] is None else f" ({value['bytes']:,} bytes)"
     return f"{_verb(value, args)} {value['path']}{size}."
@@ -311,6 +304,10 @@ def _has_text(args: Mapping[str, Any]) -> bool:
 
 def _write_call_card(args: Mapping[str, Any]) -> DiffCallView | GenericCallView:
     verb = _VERBS[args["action"]][0] if args.get("action") in _VERBS else "Write"
+    if args.get("source") is not None:
+        verb = f"Move {args['source']} to"
+    elif args.get("upload") is not None and args["action"] != "stage":
+        verb = f"{verb}, after {args['offset']:,} bytes of earlier parts,"
     if _has_text(args):
         return _call_card(verb, args)
     kind: Any = "delete" if args["action"] in _REMOVALS else "edit"

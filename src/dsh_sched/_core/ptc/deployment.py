@@ -45,6 +45,8 @@ def deployment_of(config: SandboxConfig, packages: Mapping[str, str]) -> Deploym
 def why_not_replayed(failure: Failed, then: Deployment | None, now: Deployment) -> str:
     """How the replay ended and what differs, as the rest of a sentence whose subject is the program."""
     ending = f"{_FAILURES.get(failure.kind, 'lost its process')} when it was replayed"
+    if failure.kind == "diverged" and failure.detail:  # A large file has changed, which says enough.
+        return f"{ending}: {failure.detail}"
     if then is None:
         return f"{ending}. Its record is from dsh-sched 0.1.0, and needs the Python and the packages that it ran on."
     differences = [

@@ -69,11 +69,11 @@ class Waiting(NamedTuple):
 
 
 class Requested(NamedTuple):
-    """A question about files, which the host answers itself: ``"list"``, ``"read"`` or ``"access"``."""
+    """A question about files, which the host answers itself: ``"list"``, ``"read"``, ``"access"`` or ``"part"``."""
 
     kind: str
     path: str = ""
-    offset: int = 0
+    offset: int = 0  # Or the number of a part.
 
 
 class Pictured(NamedTuple):
@@ -216,6 +216,8 @@ class FrameParser:
                 return Requested("list", folder)
             case ["read", str(path), offset] if type(offset) is int and 0 <= offset < 2**48:
                 return Requested("read", path, offset)
+            case ["part", str(path), part] if type(part) is int and 0 <= part < 2**20:
+                return Requested("part", path, part)
             case ["access"]:
                 return Requested("access")
             case ["image", str(text)] if self._pictures < MAX_PICTURES:

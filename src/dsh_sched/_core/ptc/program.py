@@ -19,6 +19,8 @@ from ..pipeline.execution import ToolRunContext
 from ..scheduler.lifetime import Drivers
 from ..scheduler.rules import Rules
 from ..values.content import ImageBlock
+from . import leftovers
+from .changed_files import ChangedFiles
 from .deployment import FILE_ACCESS, Deployment
 from .durable import STOPPED, SUSPENDED, DurableProgram
 from .frames import (
@@ -37,6 +39,7 @@ from .frames import (
     Unfinished,
     Waiting,
 )
+from .large_reads import digest_of_answer, read_part
 from .long_frames import LongFrame
 from .outcome import Outcome, is_survivable
 from .polling import Poller
@@ -107,6 +110,8 @@ class Program:
         self._printed: list[str] = []
         self._pictures: list[ImageBlock] = []
         self._unfinished = ""
+        self._parts_read = 0
+        self._files = ChangedFiles()
         self._is_listening = False  # Whether it waits for bytes, with every frame so far dealt with.
         self._is_first_wait = process.is_ready
         self._caught_failure: Failed | None = None
@@ -116,6 +121,7 @@ class Program:
         call = call_of(context.token)
         bindings = call.origin.site.layer.visible()
         attachments = Attachments(context, self._durable)
+        self._files = attachments.files
         outcome = None
         try:
             first = await self._converse_until_a_call()
@@ -131,7 +137,12 @@ class Program:
             return outcome
         finally:
             attachments.pass_on()
-            await self._finish(outcome)
+            try:
+                await self._finish(outcome)
+            finally:
+                is_suspended = outcome is not None and outcome.ending is SUSPENDED
+                if not (is_suspended or (self._durable is not None and self._durable.record.run.is_interrupted)):
+                    await leftovers.discard_all(self._host.sandbox.backend, call)
 
     async def run_without_calls(self) -> Outcome:
         """For a step that may run no tool, such as the replay of a whole program."""
@@ -212,6 +223,9 @@ class Program:
                             return frame
                         elif isinstance(frame, LongFrame):
                             await off_loop(self._host.sandbox.backend, frame.parse)
+                        elif isinstance(frame, Requested) and frame.kind == "part":
+                            if not await self._answer_with_part(frame):
+                                return Failed("diverged", f"{frame.path!r} cannot be read as it was then.")
                         elif isinstance(frame, Requested):
                             await self._answer(frame)
                         else:
@@ -280,6 +294,22 @@ class Program:
         await self._connection.write_all()
         await self._host.sandbox.backend.let_others_run()
 
+    async def _answer_with_part(self, request: Requested) -> bool:
+        """False if this is a replay, and the part is not the one that the program had."""
+        backend, most = self._host.sandbox.backend, self._host.sandbox.config.max_sub_calls
+        self._parts_read += 1
+        if self._parts_read + self._parser.calls_made > most:
+            answer = False, ("TOO_MANY_SUB_CALLS", f"a program may make at most {most:,} tool calls")
+        else:
+            answer = await read_part(request.path, request.offset, self._parts_read)
+        if self._recording is not None:
+            digest = await off_loop(backend, lambda: digest_of_answer(answer))
+            if not self._recording.takes_part(request.path, request.offset, digest):
+                return False
+        self._connection.unsent += host_frame(0, *answer)
+        await self._connection.write_all()
+        return True
+
     def _note(self, frame: Frame, sub_calls: SubCalls | None) -> None:
         if isinstance(frame, Printed):
             self._printed.append(frame.text)
@@ -301,7 +331,11 @@ class Program:
         if isinstance(ending, Failed) and ending.kind == "sandbox-unavailable":
             raise SandboxUnavailable(ending.detail.removesuffix("."))
         cpu_ms, peak_memory = self._process.end_program()  # While the process is still there.
-        figures = {"cpuMs": cpu_ms, "peakMemoryBytes": peak_memory, "subCalls": self._parser.calls_made}
+        figures = {
+            "cpuMs": cpu_ms,
+            "peakMemoryBytes": peak_memory,
+            "subCalls": self._parser.calls_made + self._parts_read,
+        }
         if ending is None:
             await self._process.child.reap()
             ending = self._cause_of_death(self._process.child.exit_code)
@@ -317,7 +351,8 @@ class Program:
             )
         if self._unfinished:
             remarks.append(f"[The program ended with work never awaited: {self._unfinished}.]")
-        return Outcome(ending, self._logs(), remarks, figures, self._pictures)
+        remarks += self._files.as_remarks()
+        return Outcome(ending, self._logs(), remarks, figures | self._files.as_meta(), self._pictures)
 
     def _logs(self) -> list[str]:
         text = "".join(self._printed)

@@ -7,6 +7,7 @@ The record is a list of JSON entries, in the order in which the host came to kno
     ["notes", horizon, notes]            the same as version 0.1.0 stored it, up to ``horizon`` observations
     ["call", number, name, digest]       the digest is of the arguments
     ["cancel", number]
+    ["part", path, number, digest]       a read that is too large to be kept, as in `large_reads`
     ["reply", number, succeeded, outcome]
 
 Every entry follows from those before it, so any prefix is a record too. To replay one, the child gets the tape and
@@ -52,6 +53,7 @@ class Recording:
         self._expected: collections.deque[tuple[Any, ...]] = collections.deque()
         self._held: list[Called | Cancelled] = []
         self._replies: collections.deque[Entry] = collections.deque()
+        self._parts: dict[tuple[str, int], collections.deque[str]] = {}  # The digests that a replay has yet to meet.
         self.tape: Past | None = None
         self.earlier_attempts = 0  # How many budgets the work to be replayed may have taken.
         if past or is_complete:
@@ -63,17 +65,24 @@ class Recording:
         old_notes: list[Any] = []
         notes: list[Any] = []
         since_last_act: list[Any] = []
+        parts_since_last_act: list[Entry] = []
         horizon, is_old = 0, False
 
         def reach(kind: str) -> None:
             (old_notes if is_old else notes).extend([*since_last_act, (horizon if is_old else 0, kind, 0)])
             since_last_act.clear()
+            for _, path, number, digest in parts_since_last_act:
+                self._parts.setdefault((path, number), collections.deque()).append(digest)
+            parts_since_last_act.clear()
 
         for entry in past:
             if entry[0] == "attempt":
                 self.earlier_attempts += 1
                 since_last_act.clear()
+                parts_since_last_act.clear()
                 is_old = False
+            elif entry[0] == "part":
+                parts_since_last_act.append(entry)
             elif entry[0] == "tape":
                 since_last_act += entry[1]
             elif entry[0] == "notes":
@@ -113,6 +122,15 @@ class Recording:
         """Call it before the reply is sent."""
         self._replies_sent += 1
         self._append(("reply", number, succeeded, outcome))
+
+    def takes_part(self, path: str, number: int, digest: str) -> bool:
+        """Record a large read. In a replay, say whether it gave what it did before."""
+        if not (self._expected or self._is_complete):
+            self._append(("part", path, number, digest))
+            return True
+        digests = self._parts.get((path, number))
+        # The last stays, since a library's threads need not ask for a part as often as they did.
+        return digests is not None and digest == (digests.popleft() if len(digests) > 1 else digests[0])
 
     def has_every_reply(self, frame: Waiting) -> bool:
         return frame.replies_taken == self._replies_sent
@@ -167,5 +185,7 @@ def is_entry(entry: object) -> bool:
         case ["tape", list(notes)] | ["notes", int(), list(notes)]:
             return all(isinstance(note, list) and len(note) == 3 for note in notes)
         case ["attempt", dict()] | ["call", int(), str(), str()] | ["cancel", int()] | ["reply", int(), bool(), _]:
+            return True
+        case ["part", str(), int(), str()]:
             return True
     return False

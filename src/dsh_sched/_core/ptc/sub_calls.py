@@ -15,6 +15,7 @@ from ..tools.registry import RUN_CODE
 from ..values.content import ImageBlock, UserMessage
 from ..values.json import NEVER_LARGE, kept_texts
 from ..values.results import ToolExecutionResult
+from .changed_files import ChangedFiles
 from .connection import Connection, Replies
 from .durable import STOPPED, SUSPENDED, DurableProgram
 from .frames import Called, Waiting
@@ -34,6 +35,7 @@ class Attachments:
 
     def __init__(self, context: ToolRunContext, durable: DurableProgram | None) -> None:
         self._context = context
+        self.files = ChangedFiles()
         self._messages: dict[int, list[UserMessage]] = {}
         self._images_kept = self._image_chars = self._images_left_out = 0
         if durable is not None:
@@ -45,6 +47,8 @@ class Attachments:
         if images or result.additional_contexts:
             shown = [UserMessage(images, source=_id_of(self._context, number))] if images else []
             self._messages[number] = list(self._within_cap([*shown, *result.additional_contexts]))
+        if result.meta is not None and not result.is_error:
+            self.files.add(result.meta)
         if result.concludes_turn:
             self._context.conclude_turn()
 

@@ -1,6 +1,7 @@
 """The two reserved tools: ``run_code``, and the search over declarations that the prompt has no room for."""
 
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ from .deployment import CannotReplay
 from .durable import SUSPENDED, DurableProgram
 from .environment import file_access
 from .frames import Failed
+from .large_reads import reading_through
 from .outcome import Outcome
 from .pool import SandboxUnavailable
 from .process import Process
@@ -145,10 +147,12 @@ async def _execute(host: Host, session: SessionState | None, arguments: Argument
         durable = None if record is None else DurableProgram(context.call_id, record)
         if durable is not None and durable.outcome is not None:
             Attachments(context, durable).pass_on()
-        if session is None:
-            outcome = await _run_alone(host, source, context, durable)
-        else:
-            outcome = await session.run(source, context, durable, fresh=arguments.get("fresh", False))
+        execute = functools.partial(context.scope.execute, signal=context.signal, parent=context.token)
+        with reading_through(context.scope, context.call_id, execute):
+            if session is None:
+                outcome = await _run_alone(host, source, context, durable)
+            else:
+                outcome = await session.run(source, context, durable, fresh=arguments.get("fresh", False))
     except (SandboxUnavailable, CannotReplay, RunBusyError, StoreError) as error:
         # A failure would end for good a program that is half done, or use up the approval that it has waited for.
         if record is not None and record.past and isinstance(error, (RunBusyError, StoreError)):

@@ -73,6 +73,10 @@ class Notes:
         """The note that `update` has last left for this call's caller. This never waits for a store."""
         return self._of_caller(call).get(key, self._own.get(key))
 
+    def own(self, key: str) -> Note:
+        """The note that `update` has last left for any caller."""
+        return self._own.get(key)
+
     def find(self, call: Call, key: str, store: RunStore | None) -> tuple[int, Note]:
         """The note, after its level, which is lower the narrower it is. With a store this blocks."""
         with self._narrowest(call, key, store) as (_, level, note):

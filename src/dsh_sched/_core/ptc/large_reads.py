@@ -1,0 +1,58 @@
+"""Reads of files that are too large for a record.
+
+A child asks for each part of such a file by a request, and the host makes the call of ``read_file`` for it, with all
+of policy. A record holds only the digest of the answer. A replay therefore makes these calls again, which is safe as
+the tool is read-only, and stops if an answer is not the recorded one.
+"""
+
+import contextlib
+import contextvars
+import hashlib
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, TypeAlias
+
+from dsh_sandbox.wire import encoded, utf8
+
+from ..pipeline.execution import ToolCall
+from ..values.results import ToolExecutionResult
+
+Execute: TypeAlias = Callable[[ToolCall], Awaitable[ToolExecutionResult]]
+Answer: TypeAlias = tuple[bool, Any]  # Whether it succeeded, and the value or the code and message.
+
+_reader: contextvars.ContextVar[tuple[Any, str, Execute] | None] = contextvars.ContextVar(
+    "dsh_sched.large_reads", default=None
+)
+
+
+@contextlib.contextmanager
+def reading_through(scope: Any, call_id: str, execute: Execute) -> Iterator[None]:
+    """Say how the programs that run or replay within the block make their calls, and whose id those extend."""
+    token = _reader.set((scope, call_id, execute))
+    try:
+        yield
+    finally:
+        _reader.reset(token)
+
+
+async def read_part(path: str, part: int, number: int) -> Answer:
+    reader = _reader.get()
+    tool = reader and reader[0].get("read_file")
+    if not (reader and tool and tool.read_only):  # No other may be run again, unrecorded.
+        return False, ("UNKNOWN_TOOL", "this agent has no read_file that is read-only")
+    _, call_id, execute = reader
+    # It is a peek, since the file counted as seen when it was opened, and a replay sees nothing new.
+    arguments = {"path": path, "encoding": "base64", "part": part, "peek": True}
+    result = await execute(ToolCall(f"{call_id}:part:{number}", "read_file", arguments))
+    if result.error is None:
+        return True, result.value
+    return False, (result.error.info and result.error.info.code, result.error.message)
+
+
+def digest_of_answer(answer: Answer) -> str:
+    """It covers the file's size and time as well as the part's content."""
+    succeeded, outcome = answer
+    if not (succeeded and isinstance(outcome, dict) and isinstance(outcome.get("text"), str)):
+        return "failed"
+    digest = hashlib.sha256(encoded({**outcome, "text": ""}))
+    digest.update(utf8(outcome["text"]))
+    return digest.hexdigest()[:32]
