@@ -13,7 +13,9 @@ import time
 import traceback
 
 import pytest
+import trio
 
+from dsh_sched import Claims, ToolCall, open_runtime, tool
 from dsh_sched.store import IndexChange, Item, RunBusyError, StoreError, Ticket, Way, check_store, open_store
 from postgres_server import Pooler, PostgresServer, find_pooler
 
@@ -352,3 +354,36 @@ def test_the_databases_own_default_of_isolation_changes_nothing(postgres_url):
         eventually(lambda: sql(postgres_url, "SELECT FROM pg_locks WHERE NOT granted"))
         rival.commit()
         append.result()
+
+
+async def test_a_cut_off_workers_body_is_cancelled_before_another_is_given_its_claim(relay, relayed, postgres_url):
+    events, has_started = [], trio.Event()
+
+    @tool(claims=lambda arguments: Claims(writes=["account"]))
+    async def update(who: str) -> str:
+        """Update the account."""
+        events.append(f"{who} starts")
+        try:
+            if who == "first":
+                has_started.set()
+                await trio.sleep_forever()
+        finally:
+            events.append(f"{who} ends")
+        return "updated"
+
+    async def call(runtime, who):
+        result = await runtime.execute(ToolCall("c", "update", {"who": who}))
+        codes[who] = result.error and result.error.info.code
+
+    codes = {}
+    async with open_runtime(store=relayed) as cut_off, open_runtime(store=postgres_url) as other:
+        cut_off.register(update)
+        other.register(update)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(call, cut_off, "first")
+            await has_started.wait()
+            relay.cut()
+            await call(other, "second")
+        await call(cut_off, "third")
+    assert events == ["first starts", "first ends", "second starts", "second ends"]
+    assert codes == {"first": "CLAIM_LOST", "second": None, "third": "STORE_UNAVAILABLE"}

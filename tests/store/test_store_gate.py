@@ -1,5 +1,6 @@
 """Claims and limits between the gates of several runtimes, on each kind of store."""
 
+import collections
 import contextlib
 import random
 import threading
@@ -240,3 +241,52 @@ async def test_a_holder_is_told_when_the_store_has_dropped_it():
         await worker.lost.wait()
         assert holder.is_lost
         assert not (await worker.take(writes=["a"])).is_lost
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_random_trees_of_nested_calls_all_end_and_never_share_what_they_must_not(connect, seed):
+    chance, inside, ends = random.Random(seed), {}, collections.Counter()
+    names, limit = ["a", "a/x", "a/y", "b", "c"], [Places("api", 2)]
+
+    def plan(depth):
+        wants = {chance.choice(["reads", "writes"]): [chance.choice(names)], "places": limit * chance.randrange(2)}
+        return wants, [plan(depth + 1) for _ in range(chance.randrange(3) if depth < 2 else 0)]
+
+    def clash(one, other):
+        def touch(these, those):
+            return any(f"{a}/".startswith(f"{b}/") or f"{b}/".startswith(f"{a}/") for a in these for b in those)
+
+        return touch(one.writes, other.reads + other.writes) or touch(one.reads, other.writes)
+
+    async def call(worker, wants, children, above):
+        request = worker.enter(**wants, under=above)
+        try:
+            await worker.gate.wait(request)
+            assert not [one for one in inside if one not in above and clash(one.lender.claims, request.lender.claims)]
+            inside[request] = above
+            placed = [one for one in inside if one.lender.places]
+            assert len(set(placed).difference(*(inside[one] for one in placed))) <= 2
+            async with anyio.create_task_group() as group:
+                for child in children:
+                    group.start_soon(call, worker, *child, [request, *above])
+                await anyio.sleep(0.002)
+            ends["served", bool(above)] += 1
+        except DeadlockError:
+            ends["deadlock", bool(above)] += 1
+        finally:
+            inside.pop(request, None)
+            worker.gate.leave(request)
+
+    async with workers(connect, 3) as crew, anyio.create_task_group() as group:
+        for worker in crew * 8:
+            group.start_soon(call, worker, *plan(0), [])
+    assert ends["served", False] == 24
+    assert ends["served", True] > ends["deadlock", True]
+
+
+async def test_a_grant_that_has_gone_stale_is_asked_for_again():
+    store, promises = Faulty(), iter([0.0, 0.0])
+    store.fault = lambda outcome: outcome._replace(sure_for=next(promises, 3600))
+    async with workers(lambda: store, 1) as (worker,):
+        holder = await worker.take(writes=["a"])
+        assert (list(promises), holder.is_lost, worker.lost.is_set()) == ([], False, False)

@@ -57,6 +57,7 @@ class StoreRequest:
         self.on_lost = on_lost
         self.decided = backend.event()
         self.error: Exception | None = None
+        self.term: object = None  # The store's term under which the request was granted.
         self.is_lost = False
         self.has_left = False
         self.users = 1  # The request itself, and those beneath it. Its ticket stays until all of them have left.
@@ -70,7 +71,7 @@ class StoreGate:
         self._backend = backend
         self._locker = store.locker()
         self._rank = 0
-        self._held: collections.OrderedDict[StoreRequest, object] = collections.OrderedDict()  # With their terms.
+        self._held: collections.OrderedDict[StoreRequest, None] = collections.OrderedDict()
         self._cancel_timer: Undo | None = None
         self._has_been_used = False
 
@@ -108,12 +109,18 @@ class StoreGate:
 
     async def wait(self, request: StoreRequest) -> None:
         """Return once the request is held. Raises `StoreError` or `DeadlockError`, and a cancellation ends the wait."""
-        await request.decided.wait()
-        self._find_losses()
-        if request.error is not None:
-            raise request.error
-        if request.is_lost:
-            raise StoreError("the store granted a claim or a limit, and it was lost before the call could start")
+        while True:
+            await request.decided.wait()
+            if request.error is not None:
+                raise request.error
+            if self._is_sure(request):
+                break
+            # This process was paused after the grant, and nothing has run yet, so it can simply ask again.
+            request.decided = self._backend.event()
+            self._ask(request)
+        self._held[request] = None
+        if self._cancel_timer is None:
+            self._watch_time()
 
     def leave(self, request: StoreRequest) -> None:
         """Give back what it holds, or its place in line. Then ``is_lost`` says whether it held it to the end."""
@@ -169,9 +176,13 @@ class StoreGate:
     def _add(self, request: StoreRequest) -> StoreRequest:
         for ancestor in request.ancestors:
             ancestor.users += 1
+        self._ask(request)
+        return request
+
+    def _ask(self, request: StoreRequest) -> None:
         if any(ancestor.is_lost for ancestor in request.ancestors):
             self._fail([request], StoreError, "the call above this one has lost its claims or its place under a limit")
-            return request
+            return
         try:
             with self._changed:
                 self._start_thread()
@@ -180,7 +191,6 @@ class StoreGate:
                 self._changed.notify()
         except RuntimeError as error:
             self._fail([request], StoreError, f"the store cannot be asked for claims or limits: {error}")
-        return request
 
     def _start_thread(self) -> None:
         if self._is_closed:
@@ -191,13 +201,10 @@ class StoreGate:
             self._thread = thread
 
     def _hear(self, granted: list[StoreRequest], term: object) -> None:
-        for request in granted:
-            if not request.has_left:
-                self._held[request] = term
-                request.decided.set()
         self._find_losses()
-        if self._cancel_timer is None:
-            self._watch_time()
+        for request in granted:
+            request.term = term
+            request.decided.set()
 
     def _fail(self, requests: list[StoreRequest], kind: type[Exception], cause: str) -> None:
         self._find_losses()
@@ -221,12 +228,14 @@ class StoreGate:
 
     def _find_losses(self) -> None:
         """A lost ticket stays until it leaves, so that a store that still has it waits for its body to end."""
-        term, sure_until = self._vouched
-        is_sure = time.monotonic() < sure_until
-        while self._held and not (is_sure and next(iter(self._held.values())) == term):
+        while self._held and not self._is_sure(next(iter(self._held))):
             request, _ = self._held.popitem(last=False)
             request.is_lost = True
             request.on_lost()
+
+    def _is_sure(self, request: StoreRequest) -> bool:
+        term, sure_until = self._vouched
+        return request.term == term and time.monotonic() < sure_until
 
     # In the thread.
 
