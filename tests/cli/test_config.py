@@ -195,3 +195,32 @@ def test_a_servers_folder_is_relative_to_the_file_that_names_it(write, tmp_path)
     toml = write("sub/dsh.toml", '[mcp.git]\ncommand = "git-server"\ncwd = "repo"')
     servers = write("sub/servers.json", {"mcpServers": {"git": {"command": "git-server", "cwd": "repo"}}})
     assert read_config(toml).servers["git"].cwd == read_mcp_config(servers)["git"].cwd == str(tmp_path / "sub/repo")
+
+
+@pytest.mark.parametrize("flags", [["--write"], ["--mode", "ptc"]])
+async def test_a_pattern_that_only_its_case_keeps_from_a_tool_is_an_error(write, flags):
+    config = write("dsh.toml", "[permissions]\nask = ['Write_*']")
+    with pytest.raises(InputError, match=r"line 2.*'Write_\*', which is no tool; the nearest is 'write_file'"):
+        async with session("--config", config, *flags):
+            pass
+
+
+async def test_the_redact_table_blanks_matches_and_needs_patterns(write):
+    write("notes.txt", "key sk-live42")
+    async with session("--config", write("dsh.toml", "[redact]\npatterns = ['sk-\\w+']")) as scope:
+        assert (await scope.execute(ToolCall("", "read_file", {"path": "notes.txt"}))).value["text"] == "key *********"
+    for table, message in [("", "needs patterns"), ("patterns = ['(']", "line 2.*no regular expression")]:
+        with pytest.raises(InputError, match=message):
+            async with session("--config", write("dsh.toml", f"[redact]\n{table}")):
+                pass
+
+
+async def test_the_files_that_servers_take_credentials_from_are_out_of_reach(write):
+    for name in ("a.txt", "b.txt", "c.txt", "d.txt", "plain.txt"):
+        write(name, "T=canary")
+    config = "[mcp.t]\ncommand = './absent'\nenv_file = 'a.txt'\nenv = {A = '${file:b.txt}'}"
+    off = {"command": "x", "disabled": True, "envFile": "${workspaceFolder}/c.txt", "args": ["{file:./d.txt}"]}
+    flags = ["--config", write("dsh.toml", config), "--mcp-config", write("other.json", {"mcpServers": {"off": off}})]
+    async with session(*flags) as scope:
+        found = await scope.execute(ToolCall("", "grep", {"pattern": "canary"}))
+    assert [match["path"] for match in found.value["matches"]] == ["plain.txt"]

@@ -126,3 +126,8 @@ async def test_an_agents_ask_holds_against_a_listener_on_the_runtime():
 async def test_a_name_that_is_no_tool_is_logged_once_with_the_nearest(caplog):
     assert await outcome({"ask": ["git_psuh", "other_*", "run_code"], "allow": ["git_push"]}) == ["ran"]
     assert caplog.messages == ["the permission rules name 'git_psuh', which is no tool; the nearest is 'git_push'"]
+
+
+async def test_a_pattern_that_only_its_case_keeps_from_a_tool_is_logged(caplog):
+    assert await outcome({"ask": ["Git_p*h", "Other_*"], "allow": ["git_*"]}) == ["ran"]
+    assert caplog.messages == ["the permission rules name 'Git_p*h', which is no tool; the nearest is 'git_push'"]

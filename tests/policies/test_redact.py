@@ -279,3 +279,41 @@ async def test_the_real_text_is_never_overwritten_or_moved_as_asterisks(runtime,
     assert not (await call(runtime, "edit_file", path="a.txt", old="port = 1", new="port = 22")).is_error
     await runtime.execute(program("import os\nos.rename('a.txt', 'b.txt')"))
     assert text.replace("= 1", "= 22") in [path.read_text() for path in tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize("pattern", [r"^PW=\w+$", r"(?m)^PW=.*", r"\APW=\w+\Z", re.compile(r"^pw=\w+$", re.I)])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+async def test_anchors_stand_for_the_ends_of_a_line_wherever_a_pattern_is_applied(tmp_path, pattern, ending):
+    text = ending.join(["PW=hunter1", "a PW=shown", "", "PW=hunter2", "PW=hunter3"])
+    async with open_runtime() as runtime:
+        for definition in (echo, *workspace_tools(tmp_path, files=True)):
+            runtime.register(definition)
+        redact(runtime, [pattern])
+        values = [(await runtime.execute(ToolCall("", "echo", {"value": text}))).value]
+        for codec in ("utf-8", "utf-8-sig", "utf-16"):
+            (tmp_path / "f").write_bytes(text.encode(codec))
+            read = await runtime.execute(ToolCall("", "read_file", {"path": "f", "encoding": codec}))
+            values.append(read.value["text"])
+    for value in values:
+        assert "hunter" not in value
+        assert value == re.sub(r"PW=hunter\d", "*" * 10, text) or (ending, pattern) == ("\r", r"(?m)^PW=.*")
+
+
+async def test_what_a_listener_adds_is_redacted_before_it_is_spilled_or_logged(tmp_path):
+    added = f"{KEY} " * 200
+
+    async def add_to_result(execution, result, proceed):
+        return Accept(content=added)
+
+    async def add_to_log(dispatch, proceed):
+        return added
+
+    async with open_runtime(mode="both", log=tmp_path / "log.jsonl") as runtime:
+        runtime.register(echo)
+        runtime.on("tools/post-execute", add_to_result)
+        runtime.on("tools/ptc-dispatch-log", add_to_log)
+        redact(runtime, PATTERNS)
+        spill(runtime, max_chars=1000, directory=tmp_path)
+        assert "sk-" not in (await runtime.execute(program("await tools.echo(value=1)"))).text
+    assert [path.read_text() for path in tmp_path.glob("*.txt")] == [f"{STARS} " * 200] * 2
+    assert "sk-Z" not in (tmp_path / "log.jsonl").read_text()

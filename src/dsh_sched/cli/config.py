@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -19,6 +19,7 @@ from .reading import Source, read_source, suggestion
 
 POLICIES: Mapping[str, Callable[..., Callable[[], None]]] = {
     "permissions": policies.permissions,
+    "redact": policies.redact,
     "retry": policies.retry,
     "spill": policies.spill,
 }
@@ -38,7 +39,7 @@ KEYS = {
     **{name: _arguments(policy) for name, policy in POLICIES.items()},
 }
 # The library takes any iterable, path or truth value for these, so a wrong TOML type would pass for another.
-_LISTS = ("allow", "ask", "deny", "hidden", "preload", "read_only", "tools")
+_LISTS = ("allow", "ask", "deny", "hidden", "patterns", "preload", "read_only", "tools")
 _PATHS = ("directory", "log", "store")
 _SWITCHES = ("log_fsync", "ordered_sub_calls")
 _LEAST = {"log_max_bytes": 1, "log_keep": 0}
@@ -58,6 +59,7 @@ class Config:
     servers: Mapping[str, ServerConfig] = attrs.Factory(dict)
     store: str | None = None
     workspace: Mapping[str, Any] = attrs.Factory(dict)
+    credential_files: Sequence[str] = ()  # The files that the servers' entries take values from.
 
 
 def is_url(store: str) -> bool:
@@ -72,21 +74,26 @@ def read_config(path: str, root: str = ".") -> Config:
     tables = {name: _checked(source, folder, name, top.pop(name)) for name in KEYS if name in top}
     if "retry" in tables and "tools" not in tables["retry"]:
         raise _error(source, _TOP, "retry", "[retry] needs tools, a list of the tools that are safe to run again")
+    if "redact" in tables and "patterns" not in tables["redact"]:
+        raise _error(source, _TOP, "redact", "[redact] needs patterns, a list of regular expressions")
     limits, workspace = tables.pop("sandbox", {}), tables.pop("workspace", {})
     limits["preload"] = [
         os.path.join(folder, os.path.expanduser(each)) if "/" in each else each for each in limits.get("preload", ())
     ]
     with blaming(source, "sandbox"):
         sandbox = SandboxConfig(**limits)
-    servers = _servers(source, top.pop("mcp", {}), os.path.abspath(folder), root)
+    credential_files: list[str] = []
+    servers = _servers(source, top.pop("mcp", {}), os.path.abspath(folder), root, credential_files.append)
     if "log_keep" in top and "log_max_bytes" not in top:
         raise _error(source, _TOP, "log_keep", "log_keep counts rotated files, so it needs log_max_bytes")
     log, store = top.pop("log", None), top.pop("store", None)
     log_options = {key.removeprefix("log_"): top.pop(key) for key in _LOG_OPTIONS if key in top}
-    return Config(source, top, log, log_options, sandbox, tables, servers, store, workspace)
+    return Config(source, top, log, log_options, sandbox, tables, servers, store, workspace, credential_files)
 
 
-def read_mcp_config(path: str, root: str = ".") -> dict[str, ServerConfig]:
+def read_mcp_config(
+    path: str, root: str = ".", on_file: Callable[[str], object] | None = None
+) -> dict[str, ServerConfig]:
     """The servers of another client's file, whose other settings are its own.
 
     In a project's file, paths mean what they mean to that client. For any other, ``root`` is the workspace.
@@ -98,8 +105,8 @@ def read_mcp_config(path: str, root: str = ".") -> dict[str, ServerConfig]:
         raise source.error('it must be one JSON object, with the servers under the key "mcpServers"')
     project = project_of(path)
     if project is None:
-        return _servers(source, entries, os.path.dirname(os.path.abspath(path)), root)
-    servers = _servers(source, entries, project, project)
+        return _servers(source, entries, os.path.dirname(os.path.abspath(path)), root, on_file)
+    servers = _servers(source, entries, project, project, on_file)
     for name, server in servers.items():
         if server.command is not None and server.cwd is None and project != os.getcwd():
             servers[name] = attrs.evolve(server, cwd=project)
@@ -160,9 +167,11 @@ def _advice(table: str, key: str) -> str:
     return suggestion(key, KEYS[table])
 
 
-def _servers(source: Source, entries: Any, folder: str, workspace: str) -> dict[str, ServerConfig]:
+def _servers(
+    source: Source, entries: Any, folder: str, workspace: str, on_file: Callable[[str], object] | None
+) -> dict[str, ServerConfig]:
     try:
-        return parse_servers(entries, folder=folder, workspace=workspace)
+        return parse_servers(entries, folder=folder, workspace=workspace, on_file=on_file)
     except ValueError as error:
         server = re.match(r"MCP server '(.+?)':", str(error))
         found = server and re.search(rf'"{re.escape(server[1])}"\s*:|\bmcp\."?{re.escape(server[1])}\b', source.text)

@@ -3,13 +3,14 @@
 import argparse
 import contextlib
 import difflib
+import fnmatch
 import functools
 import logging
 import os
 import signal
 import sys
 import traceback
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -91,7 +92,8 @@ async def open_session(
         if not os.path.isdir(root):
             raise InputError(f"--root {args.root}: there is no such folder")
         config = Config() if args.config is None else read_config(args.config, root)
-        servers = _all_servers(config, args.mcp_config, root)
+        credential_files = list(config.credential_files)
+        servers = _all_servers(config, args.mcp_config, root, credential_files.append)
         sandbox = _with_preload(config.sandbox, args.preload)
         loaded_before = set(sys.modules)
         tools = [(path, tool) for path in args.tools for tool in stack.enter_context(open_tools(path))]
@@ -107,6 +109,8 @@ async def open_session(
             runtime = await stack.enter_async_context(open_runtime(**options, log=log, sandbox=sandbox, store=store))
         if args.root is not None:
             _reserve_own_files(runtime, args, config, loaded_before)
+            for path in credential_files:
+                runtime.reserve(path)
             with blaming(config.source, "workspace"):
                 switches = {switch: getattr(args, switch) for switch in SWITCHES}
                 for tool in workspace_tools(args.root, **switches, **config.workspace):
@@ -173,10 +177,12 @@ def _with_preload(sandbox: SandboxConfig, flags: list[str]) -> SandboxConfig:
         raise InputError(f"--preload {' '.join(flags)}: give the name of a module or a package") from None
 
 
-def _all_servers(config: Config, paths: list[str], root: str) -> Mapping[str, ServerConfig]:
+def _all_servers(
+    config: Config, paths: list[str], root: str, on_file: Callable[[str], object]
+) -> Mapping[str, ServerConfig]:
     servers = dict(config.servers)
     for path in paths:
-        for name, server in read_mcp_config(path, root).items():
+        for name, server in read_mcp_config(path, root, on_file).items():
             if servers.setdefault(name, server) != server:
                 raise InputError(f"{path}: another file sets up MCP server {name!r} differently; rename or remove one")
     return servers
@@ -185,14 +191,19 @@ def _all_servers(config: Config, paths: list[str], root: str) -> Mapping[str, Se
 def _check_rules(config: Config, scope: Scope, servers: Mapping[str, ServerConfig]) -> None:
     """A misspelt name in a rule would leave its tool unguarded.
 
-    A tool may rightly be absent if its flag is off, or if its server has no tools, as when that is down.
+    A tool may rightly be absent if its flag is off, or if its server has no tools, as when that is down. A
+    pattern with a wildcard is misspelt if only its case keeps it from a tool.
     """
     names = [schema.name for schema in scope.schemas()]
     down = tuple(f"{server}__" for server in servers if not any(name.startswith(f"{server}__") for name in names))
+    known = [*names, *_OPTIONAL_TOOLS, *down]
     for kind in ("deny", "ask", "allow"):
         for name in config.policies.get("permissions", {}).get(kind, ()):
-            if not (name in names or name in _OPTIONAL_TOOLS or name.startswith(down) or set(name) & set("*?[")):
-                nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)
+            if name in known or name.startswith(down) or any(fnmatch.fnmatchcase(tool, name) for tool in known):
+                continue
+            meant = [tool for tool in known if fnmatch.fnmatchcase(tool.lower(), name.lower())]
+            if meant or not set(name) & set("*?["):
+                nearest = difflib.get_close_matches(name.lower(), meant or names, n=1, cutoff=0)
                 advice = f"; the nearest is {nearest[0]!r}" if nearest else ""
                 with blaming(config.source, "permissions"):
                     raise ValueError(f"{kind} names {name!r}, which is no tool{advice}")

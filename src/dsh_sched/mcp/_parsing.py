@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import attrs
@@ -30,16 +30,21 @@ def parse_servers(
     *,
     folder: str | os.PathLike[str] = "",
     workspace: str | os.PathLike[str] = ".",
+    on_file: Callable[[str], object] | None = None,
 ) -> dict[str, ServerConfig]:
     """Read the ``[mcp]`` table of dsh.toml, or the ``mcpServers`` object of another client's JSON.
 
     Placeholders are filled in, ``${workspaceFolder}`` with ``workspace``, and the paths of ``cwd`` and ``env_file``
     start from ``folder``. An entry that cannot be used is left out, with a warning on the ``dsh_sched.mcp`` logger.
+    ``on_file`` is given the path of each file that an entry takes values from, even an entry that is off or left out.
     Raises `ValueError` if a mistake leaves no server at all, or if names clash.
     """
     if not isinstance(mapping, Mapping):
         raise ValueError(f"the MCP servers must be a table of servers by name, not {type(mapping).__name__}")
     variables = Variables(os.fspath(folder), os.path.abspath(workspace))
+    if on_file is not None:
+        for path in variables.files_named(mapping):
+            on_file(path)
     servers = {}
     faults = {}
     for name, entry in mapping.items():

@@ -1,9 +1,10 @@
 """The placeholders that clients allow in a server's entry, and the files that they name."""
 
+import contextlib
 import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -39,6 +40,22 @@ class Variables:
 
     def path(self, written: str) -> str:
         return os.path.join(self.folder, os.path.expanduser(written))
+
+    def files_named(self, value: object, key: object = None) -> Iterator[str]:
+        """The path of each file that a table takes values from, at any depth, whether or not the table is valid."""
+        if isinstance(value, Mapping):
+            for name, item in value.items():
+                yield from self.files_named(item, name)
+        elif isinstance(value, list):
+            for item in value:
+                yield from self.files_named(item, key)
+        elif isinstance(value, str):
+            placeholders = [match[1] or match[2] for match in _PLACEHOLDER.finditer(value)]
+            written = [each.removeprefix("file:") for each in placeholders if each.startswith("file:")]
+            if key in ("env_file", "envFile"):
+                with contextlib.suppress(ValueError):
+                    written.append(self._expand_text(value, "env_file"))
+            yield from filter(os.path.isfile, map(self.path, written))
 
     def read_env_file(self, written: str) -> dict[str, str]:
         try:

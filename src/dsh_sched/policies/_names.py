@@ -14,10 +14,9 @@ class NamePatterns:
         if not all(isinstance(pattern, str) for pattern in self.patterns):
             raise TypeError(f"{option} is a list of tool names or patterns, as strings, not {self.patterns!r:.200}")
 
-    @property
-    def plain_names(self) -> list[str]:
-        """The patterns that have no wildcard."""
-        return [pattern for pattern in self.patterns if not set(pattern) & set("*?[")]
-
     def __contains__(self, name: str) -> bool:
-        return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)
+        return any(matches(name, pattern) for pattern in self.patterns)
+
+
+def matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatch.fnmatchcase(name, pattern)

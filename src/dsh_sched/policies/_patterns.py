@@ -3,10 +3,14 @@
 Each character of a match becomes an asterisk, and line breaks stay. So a file keeps its size, and its lines their
 numbers. All patterns are matched against the original, so that none spoils another's match.
 
+A pattern meets a whole file in one place, and a single line of it in another. So that it means the same in both, its
+anchors always stand for the ends of a line, whichever line breaks the text has.
+
 Nothing says how a file's bytes are encoded, and a guess could be wrong. So they are searched under every codec in
 which a pattern could match, and whatever any of them finds is blanked.
 """
 
+import bisect
 import codecs
 import itertools
 import re
@@ -36,6 +40,8 @@ _CONTROL = re.compile(f"[{re.escape(_CONTROLS.decode())}]")
 _PACKED = re.compile(rb"%PDF-|BZh[1-9]1AY&SY|\x28\xb5\x2f\xfd|\x78[\x9c\xda]|\x1f\x8b|PK\x03\x04")
 _ESCAPE_PAST_ASCII = re.compile(r"\\(?:[uUN]|x[89a-fA-F]|[23][0-7]{2})")
 _NOT_A_BREAK = re.compile(r"[^\r\n]")
+_NO_PART_OF_A_LINE = re.compile(r"\A\ufeff|\r(?=\n)")
+_LINE_ANCHORS = {r"\A": "^", r"\Z": "$", r"\z": "$"}
 
 
 class Patterns:
@@ -114,10 +120,23 @@ class Patterns:
     def _spans(self, text: str) -> Iterator[tuple[int, int]]:
         """In order, and with no overlap."""
         done = 0
-        for start, end in sorted(match.span() for pattern in self._patterns for match in pattern.finditer(text)):
+        for start, end in sorted([*self._matches(text), *self._matches_in_plain_lines(text)]):
             if end > max(start, done):
                 yield max(start, done), end
                 done = end
+
+    def _matches(self, text: str) -> list[tuple[int, int]]:
+        return [match.span() for pattern in self._patterns for match in pattern.finditer(text)]
+
+    def _matches_in_plain_lines(self, text: str) -> list[tuple[int, int]]:
+        """The matches that the text would have with LF for each line break, and with no byte order mark."""
+        if "\r" not in text and not text.startswith("\ufeff"):
+            return []
+        spans = self._matches(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
+        if not spans:
+            return []
+        gaps = [match.start() - count for count, match in enumerate(_NO_PART_OF_A_LINE.finditer(text))]
+        return [(start + bisect.bisect_right(gaps, start), end + bisect.bisect_left(gaps, end)) for start, end in spans]
 
     def _codecs_for(self, data: bytes) -> tuple[str, ...]:
         if _is_plain_utf8(data):
@@ -168,6 +187,8 @@ def _compiled(place: int, pattern: object) -> re.Pattern[str]:
     if not isinstance(pattern, (str, re.Pattern)) or not isinstance(getattr(pattern, "pattern", pattern), str):
         raise TypeError(f"patterns[{place}] must be a regular expression for text, not a {type(pattern).__name__}")
     try:
-        return re.compile(pattern)
+        given = re.compile(pattern)
+        source = re.sub(r"\\.", lambda escape: _LINE_ANCHORS.get(escape[0], escape[0]), given.pattern)
+        return re.compile(source, given.flags | re.MULTILINE)
     except re.error as error:
         raise ValueError(f"patterns[{place}] is no regular expression: {error}") from None

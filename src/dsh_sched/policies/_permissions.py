@@ -7,7 +7,7 @@ from typing import Literal
 
 from dsh_sched import Allow, Ask, Deny, PreToolDecision, Scope, ToolErrorInfo, ToolExecution
 
-from ._names import NamePatterns
+from ._names import NamePatterns, matches
 
 logger = logging.getLogger("dsh_sched")
 
@@ -31,7 +31,7 @@ def permissions(
     if default not in tuple(rules):
         raise ValueError(f'default must be "allow", "ask" or "deny", not {default!r}')
 
-    unchecked = [name for patterns in rules.values() for name in patterns.plain_names if name not in _RESERVED]
+    unchecked = [pattern for rule in rules.values() for pattern in rule.patterns]
 
     def judge(execution: ToolExecution) -> str | Ask | None:
         if unchecked:
@@ -61,11 +61,18 @@ def permissions(
 
 
 def _warn_of_unknown_names(unchecked: list[str], *scopes: Scope) -> None:
-    """A misspelt name leaves its tool unguarded. Tools may be added after the rules, so this waits for a call."""
+    """A misspelt name leaves its tool unguarded. Tools may be added after the rules, so this waits for a call.
+
+    A pattern with a wildcard may be meant for tools to come. It is misspelt if only its case keeps it from a tool.
+    """
+    tools = {schema.name for scope in scopes for schema in scope.schemas()}
+    known = {*tools, *_RESERVED}
     while unchecked:
         name = unchecked.pop(0)
-        if not any(scope.get(name) for scope in scopes):
-            tools = {schema.name for scope in scopes for schema in scope.schemas()}
-            nearest = difflib.get_close_matches(name, tools, n=1, cutoff=0)
+        if any(scope.get(name) for scope in scopes) or any(matches(tool, name) for tool in known):
+            continue
+        meant = [tool for tool in known if matches(tool.lower(), name.lower())]
+        if meant or not set(name) & set("*?["):
+            nearest = difflib.get_close_matches(name, meant or tools, n=1, cutoff=0)
             advice = f"; the nearest is {nearest[0]!r}" if nearest else ""
             logger.warning("the permission rules name %r, which is no tool%s", name, advice)

@@ -41,7 +41,8 @@ async def commit(call: Call, grace: Grace) -> ToolExecutionResult | Parked:
             result = _rewritten(call, result, binding.project_content, "project_content")
             result = await redaction.apply(result) if redaction else result
         if call.is_reviewed and hooks.of(POST_EXECUTE):
-            result = await _reviewed(call, result, hooks.of(POST_EXECUTE), grace)
+            listeners = hooks.of(POST_EXECUTE)
+            result = await _reviewed(call, result, redaction.around(listeners) if redaction else listeners, grace)
         if call.signal.aborted and not result.is_error and not call.keeps_its_result:
             result = _in_place_of(result, call.attempts.aborted_result())
         if binding.finalize_content is not None:
@@ -102,9 +103,13 @@ async def log_sub_call(call: Call, grace: Grace) -> None:
     async def unchanged() -> Sequence[ContentBlock]:
         return dispatch.content
 
+    hooks = call.origin.site.hooks
+    listeners: Sequence[Listener] = hooks.of(DISPATCH_LOG)
+    if hooks.of(REDACT):
+        listeners = Redaction(call, hooks.of(REDACT)).around(listeners)
     with grace.shield(call):
         try:
-            content = await waterfall(call.origin.site.hooks.of(DISPATCH_LOG), (dispatch,), unchanged)
+            content = await waterfall(listeners, (dispatch,), unchanged)
             result = attrs.evolve(result, content=freeze_content(content))
         except BaseException as error:
             if fail(call, error, f"{DISPATCH_LOG} listener") in (None, call.attempts.aborted_result()):

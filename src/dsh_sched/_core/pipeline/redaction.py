@@ -19,8 +19,9 @@ from ..values.large import freeze_large
 from ..values.results import ToolExecutionResult, ToolExecutionSuccess
 from ..values.striking import struck_json
 from .call import Call
+from .decisions import Accept, Block
 from .failures import fail
-from .hooks import REDACT
+from .hooks import REDACT, Listener, call_user_code
 
 
 class Redactor(Protocol):
@@ -48,6 +49,26 @@ class Redaction:
                 self._clean = fail(self._call, error, "redaction") or self._call.attempts.aborted_result()
         assert self._clean is not None
         return self._clean
+
+    def around(self, listeners: Sequence[Listener]) -> list[Listener]:
+        """The listeners, with the content that each gives redacted before the next can store it or cut it."""
+        searched: object = self._call.result.content
+
+        def cleaned(content: Any) -> Any:
+            nonlocal searched
+            if content is not None and content is not searched:
+                content = searched = self._in_content(freeze_content(content))
+            return content
+
+        async def listen(listener: Listener, *arguments: object) -> Any:
+            answer = await call_user_code(listener, *arguments)
+            if isinstance(answer, Accept):
+                return attrs.evolve(answer, content=cleaned(answer.content))
+            if isinstance(answer, Block):
+                return attrs.evolve(answer, feedback=cleaned(answer.feedback))
+            return cleaned(answer) if isinstance(answer, (str, list, tuple)) else answer
+
+        return [functools.partial(listen, listener) for listener in listeners]
 
     async def _in_value(self, result: ToolExecutionResult) -> ToolExecutionResult:
         if result.error is not None or (self._clean is not None and result.value is self._clean.value):

@@ -23,11 +23,13 @@ from ..values.json import freeze
 from ..values.striking import MASK, secrets_in, struck
 
 _Path: TypeAlias = tuple[str | int, ...]  # From a call's arguments down to one value.
+_Picks: TypeAlias = tuple[object, ...]  # The keys and indexes that lead into a value. ``None`` stands for any.
 _Maskers: TypeAlias = Mapping[str, Iterable[Masker]]
 
 _MAX_CHARS = 2**20  # The parser holds the interpreter's lock, for about a second at this size.
 _MAX_STEPS = 200_000
 _MAX_DEPTH = 6  # A variable may be built from itself, as in ``rows = [rows]``, and is followed only so deep.
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _FILENAME = "<shown program>"
 _LINE_BREAK = re.compile(r"\r\n?|\n")
 _QUOTED_LINE = re.compile(r"^([ |]*)([^ |\n].*)$", re.MULTILINE)  # An exception group's traceback has bars in front.
@@ -102,33 +104,83 @@ class SourceMasker(Masker):
 
 
 def _secret_literals(tree: ast.AST, maskers: _Maskers) -> Iterator[ast.expr]:
-    """Follow each call's arguments down to their literals, through dicts, lists, operators and plain variables."""
-    pending: list[tuple[str, ast.expr, _Path]] = []
-    assigned: dict[str, list[ast.expr]] = collections.defaultdict(list)
-    for node in ast.walk(tree):
-        match node:
-            case ast.Call(func=function) if (tool := _tool_called(function)) is not None and tool in maskers:
-                pending += [(tool, part, path) for part, path in _arguments_of(node, ())]
-            case ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value):
-                assigned[name].append(value)
-            case ast.Assign(targets=targets, value=value):
-                for target in targets:
-                    if isinstance(target, ast.Name):
-                        assigned[target.id].append(value)
-    followed: set[tuple[str, str, _Path]] = set()
-    for steps in itertools.count():
+    """Follow each call's arguments down to their literals, through dicts, lists, operators and variables."""
+    pending: list[tuple[str, ast.expr, _Picks, _Path]] = [
+        (tool, part, (), path)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and (tool := _tool_called(node.func)) is not None and tool in maskers
+        for part, path in _arguments_of(node, ())
+    ]
+    assigned: dict[str, list[tuple[ast.expr, _Picks]]] = collections.defaultdict(list)
+    for name, value, picks in itertools.islice(_bindings(tree), _MAX_STEPS):
+        assigned[name].append((value, picks))
+    followed: set[tuple[str, str, _Picks, _Path]] = set()
+    for steps in itertools.count(sum(map(len, assigned.values()))):
         if not pending:
             return
-        if steps > _MAX_STEPS:
+        if steps >= _MAX_STEPS:
             raise ValueError("the program's variables lead too many ways")
-        tool, node, path = pending.pop()
+        tool, node, picks, path = pending.pop()
         if _is_literal(node) and any(_hides(masker, path) for masker in maskers[tool]):
             yield node
-        if not isinstance(node, ast.Name):
-            pending += [(tool, part, place) for part, place in _parts_of(node, path)]
-        elif (tool, node.id, path) not in followed and len(path) <= _MAX_DEPTH:
-            followed.add((tool, node.id, path))
-            pending += [(tool, value, path) for value in assigned[node.id]]
+        if isinstance(node, ast.Name):
+            if (tool, node.id, picks, path) not in followed and len(picks) + len(path) <= _MAX_DEPTH:
+                followed.add((tool, node.id, picks, path))
+                pending += [(tool, value, (*first, *picks), path) for value, first in assigned[node.id]]
+        elif isinstance(node, ast.Subscript):
+            key = node.slice.value if isinstance(node.slice, ast.Constant) else None
+            pending.append((tool, node.value, (key, *picks), path))
+        elif picks:
+            pending += [(tool, item, picks[1:], path) for item in _items_at(node, picks[0])]
+        else:
+            pending += [(tool, part, (), place) for part, place in _parts_of(node, path)]
+
+
+def _bindings(tree: ast.AST) -> Iterator[tuple[str, ast.expr, _Picks]]:
+    """Each name with a value that it may get, in whatever scope, and the picks that lead to its part of that value."""
+    functions = {node.name: node.args for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)}
+    for node in ast.walk(tree):
+        match node:
+            case ast.Assign(targets=targets, value=value):
+                for each in targets:
+                    yield from _unpacked(each, value, ())
+            case ast.AnnAssign() | ast.AugAssign() | ast.NamedExpr() if node.value is not None:
+                yield from _unpacked(node.target, node.value, ())
+            case ast.For() | ast.comprehension():
+                yield from _unpacked(node.target, node.iter, (None,))
+            case ast.arguments():
+                last_first = reversed([*node.posonlyargs, *node.args, *node.kwonlyargs])
+                defaults = zip(last_first, reversed([*node.defaults, *node.kw_defaults]), strict=False)
+                yield from ((parameter.arg, default, ()) for parameter, default in defaults if default is not None)
+            case ast.Call(func=ast.Name(id=name)) if name in functions:
+                given = zip([*functions[name].posonlyargs, *functions[name].args], node.args, strict=False)
+                yield from ((parameter.arg, argument, ()) for parameter, argument in given)
+                yield from ((keyword.arg, keyword.value, ()) for keyword in node.keywords if keyword.arg)
+
+
+def _unpacked(target: ast.expr, value: ast.expr, picks: _Picks) -> Iterator[tuple[str, ast.expr, _Picks]]:
+    if isinstance(target, ast.Name):
+        yield target.id, value, picks
+    elif isinstance(target, (ast.Tuple, ast.List)):
+        for place, each in enumerate(target.elts):
+            yield from _unpacked(each, value, (*picks, None if _has_star(target.elts[:place]) else place))
+
+
+def _items_at(node: ast.expr, pick: object) -> list[ast.expr]:
+    """The items of a dict or a list, as it is written out, that a key or an index may lead to."""
+    match node:
+        case ast.Dict(keys=keys, values=values):
+            pairs = zip(keys, values, strict=True)
+            return [item for key, item in pairs if not isinstance(key, ast.Constant) or pick in (None, key.value)]
+        case ast.Call(func=ast.Name(id="dict"), keywords=keywords):
+            return [keyword.value for keyword in keywords if pick in (None, keyword.arg)]
+        case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items):
+            return items[pick : pick + 1] if isinstance(pick, int) and not _has_star(items) else items
+    return []
+
+
+def _has_star(items: list[ast.expr]) -> bool:
+    return any(isinstance(item, ast.Starred) for item in items)
 
 
 def _arguments_of(call: ast.Call, path: _Path) -> list[tuple[ast.expr, _Path]]:
@@ -150,7 +202,7 @@ def _parts_of(node: ast.expr, path: _Path) -> list[tuple[ast.expr, _Path]]:
             return [(first, path), (second, path)]
         case ast.BoolOp(values=values):
             return [(item, path) for item in values]
-        case ast.UnaryOp(operand=operand):
+        case ast.UnaryOp(operand=operand) | ast.NamedExpr(value=operand):
             return [(operand, path)]
         case ast.JoinedStr(values=values):
             return [(each.value, path) for each in values if isinstance(each, ast.FormattedValue)]
