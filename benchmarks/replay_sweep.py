@@ -1,27 +1,57 @@
-"""Cut each sample program's record after every entry, as a crash might, and resume it in another process.
+"""Cut each sample program's record after every entry, as a crash might, and resume it on several deployments.
 
-    python benchmarks/replay_sweep.py [--cuts N]
+    python benchmarks/replay_sweep.py [--cuts N] [--recorded-by PYTHON] [DEPLOYMENT ...]
 
-One host, with a sandbox of its own, runs the programs and hands over their records. This one resumes every prefix,
-or N of each program's, and answers what is pending as an operator who knows the truth would.
+One host runs the programs and hands over their records. It may be another Python, with any version of dsh-sched. This
+one resumes every prefix, or N of each program's, and answers what is pending as an operator who knows the truth would.
+A cut must go on to the program's result, or stop with nothing run and its record whole.
 """
 
 import argparse
 import asyncio
 import collections
+import contextlib
 import json
 import random
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from dsh_sched import Resolve, ToolCall, ToolError, ToolRunContext, tool
+from dsh_sched import Resolve, SandboxConfig, ToolCall, ToolError, ToolRunContext, tool
 from dsh_sched.aio import open_runtime
 from dsh_sched.store import MemoryStore
 
 SAMPLES = Path(__file__).parent.parent / "tests" / "programs" / "samples" / "durable.txt"
-PROGRAMS = dict(part.split("\n", 1) for part in SAMPLES.read_text(encoding="utf-8").split("### ")[1:])
+# Before each tool call, a preloaded module reads the clock.
+PROGRAMS = {
+    title: "import ticker\n" + code.replace("tools.", "ticker.tick(tools).")
+    for title, code in (part.split("\n", 1) for part in SAMPLES.read_text(encoding="utf-8").split("### ")[1:])
+}
+TICKER = "import time\ndef tick(value):\n    for _ in range({}): time.time()\n    return value\n"
+# How often that module reads the clock, and the limits.
+DEPLOYMENTS = {
+    "same": (5, {}),
+    "fewer-readings": (0, {}),
+    "more-readings": (12, {}),
+    "other-limits": (5, {"max_pending_sub_calls": 8, "memory_mb": 64, "cpu_ms": 10_000, "max_frame_bytes": 10**5}),
+}
 RUNS = '["run", "sweep"]'
+VERDICTS = ("went on", "stopped whole", "diverged", "repeated an effect", "went wrong")
+
+
+@contextlib.asynccontextmanager
+async def deployed(name):
+    readings, limits = DEPLOYMENTS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "ticker.py").write_text(TICKER.format(readings))
+        sys.path.insert(0, folder)
+        try:
+            sandbox = SandboxConfig(preload=["ticker"], **limits)
+            async with open_runtime(mode="ptc", store=MemoryStore(), sandbox=sandbox) as runtime:
+                yield runtime
+        finally:
+            sys.path.remove(folder)
 
 
 def row(key):
@@ -59,13 +89,16 @@ def truth_about(pending):
 
 
 async def run_to_the_end(runtime, title, run_id):
-    """The program's result, and the bodies that ran."""
+    """The program's result, or ``None`` if it cannot be resumed here, and the bodies that ran."""
     ran = []
     calls = [ToolCall("p", "run_code", {"description": title, "code": PROGRAMS[title]})]
     with runtime.agent("sweep", deps=ran) as agent:
         for each in (read, write, flaky):
             agent.register(each)
-        batch = await agent.run_batch(calls, run_id=run_id)
+        try:
+            batch = await agent.run_batch(calls, run_id=run_id)
+        except RuntimeError:
+            return None, ran
         while batch.suspended:
             assert batch.pending, f"{run_id} is suspended for nothing"
             batch = await agent.resume(run_id, {pending.id: truth_about(pending) for pending in batch.pending})
@@ -74,7 +107,7 @@ async def run_to_the_end(runtime, title, run_id):
 
 async def record():
     records = {}
-    async with open_runtime(mode="ptc", store=MemoryStore()) as runtime:
+    async with deployed("same") as runtime:
         for title in PROGRAMS:
             result, _ = await run_to_the_end(runtime, title, title)
             assert not result.is_error, (title, result.text)
@@ -91,13 +124,24 @@ def started_in(entries):
     return [(call["callId"], call["name"], call["arguments"]["key"]) for call in started]
 
 
+def of_program(entries):
+    """Those of the program, and of its calls."""
+    return [entry for entry in map(json.loads, entries) if "." in entry.get("key", "")]
+
+
 async def resume(runtime, title, recorded, cut):
     run_id, entries = f"{title}, cut at {cut}", recorded["entries"][:cut]
     hold = runtime.store.hold(RUNS, run_id, create=True)
     hold.append([entry.encode() for entry in entries])
     hold.release()
     result, ran = await run_to_the_end(runtime, title, run_id)
-    runtime.store.hold(RUNS, run_id, create=False).delete()
+    hold = runtime.store.hold(RUNS, run_id, create=False)
+    is_whole = not ran and of_program(entry.decode() for entry in hold.entries) == of_program(entries)
+    hold.delete()
+    if result is None:
+        verdict = "stopped whole" if is_whole else "went wrong"
+        print(f"{run_id}: {verdict}", file=sys.stderr)
+        return verdict
 
     ran = started_in(entries) + ran
     # No sample writes one key twice, so that would be a repeat under another number.
@@ -112,12 +156,12 @@ async def resume(runtime, title, recorded, cut):
     return verdict
 
 
-async def sweep(records, most_cuts):
-    chance, work, verdicts = random.Random(0), [], collections.Counter()
+async def sweep(records, most_cuts, deployment):
+    chance, work, verdicts = random.Random(deployment), [], collections.Counter()
     for title, recorded in records.items():
         cuts = range(1, len(recorded["entries"]) + 1)
         work += [(title, recorded, cut) for cut in chance.sample(cuts, min(most_cuts or len(cuts), len(cuts)))]
-    async with open_runtime(mode="ptc", store=MemoryStore()) as runtime:
+    async with deployed(deployment) as runtime:
 
         async def worker():
             while work:
@@ -130,18 +174,23 @@ async def sweep(records, most_cuts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cuts", type=int, help="for each program (default: all)")
+    parser.add_argument("--recorded-by", metavar="PYTHON", default=sys.executable)
+    parser.add_argument(
+        "deployments", nargs="*", metavar="DEPLOYMENT", help=f"of {', '.join(DEPLOYMENTS)} (default: all)"
+    )
     parser.add_argument("--record", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.record:
         return asyncio.run(record())
-    records = json.loads(subprocess.check_output([sys.executable, __file__, "--record"]))
-    verdicts = asyncio.run(sweep(records, args.cuts))
-    counts = ", ".join(
-        f"{verdicts[each]} {each}" for each in ("went on", "diverged", "repeated an effect", "went wrong")
-    )
-    print(f"{len(records)} programs, {verdicts.total()} cuts: {counts}")
-    is_sound = verdicts["went on"] + verdicts["diverged"] == verdicts.total()
-    return 0 if is_sound and verdicts["went on"] >= 0.99 * verdicts.total() else 1
+    records = json.loads(subprocess.check_output([args.recorded_by, __file__, "--record"]))
+    is_sound = True
+    for deployment in args.deployments or DEPLOYMENTS:
+        verdicts = asyncio.run(sweep(records, args.cuts, deployment))
+        counts = ", ".join(f"{verdicts[each]} {each}" for each in VERDICTS)
+        print(f"{deployment}: {len(records)} programs, {verdicts.total()} cuts: {counts}", flush=True)
+        may_stop = deployment != "same" or args.recorded_by != sys.executable
+        is_sound &= verdicts["went on"] + verdicts["stopped whole"] * may_stop == verdicts.total()
+    return 0 if is_sound else 1
 
 
 if __name__ == "__main__":

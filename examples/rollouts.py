@@ -1,55 +1,105 @@
-"""Fork one session into 100 rollouts. The data is fetched once, and each rollout goes its own way from there."""
+"""A beam search over forks. Each branch has its own variables and files, and no quote is fetched twice."""
 
 import asyncio
-import statistics
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
-from dsh_sched import SandboxConfig, ToolCall, tool
+from dsh_sched import Agent, SandboxConfig, ToolCall, tool
 from dsh_sched.aio import open_runtime
+from dsh_sched.workspace import workspace_tools
 
+DAYS, BEAM = 4, 3
 PREPARE = """
-import random
-prices = await tools.prices(days=60)
-changes = [later / earlier for earlier, later in zip(prices, prices[1:])]
-price = prices[-1]
+cash, shares, day = 1000, 0, 0
+open("ledger.txt", "w").close()
 """
-# In an experiment, a model would write this for each rollout.
-ROLLOUT = """
-for change in random.choices(changes, k=30):
-    price *= change
-return price
+# In an experiment, a model would propose the next programs of each branch.
+STEP = """
+price = await tools.quote(day=day)
+change = {change}
+cash, shares, day = cash - change * price, shares + change, day + 1
+worth = cash + shares * await tools.quote(day=day)
+with open("ledger.txt", "a") as ledger:
+    print("{move} at", price, file=ledger)
 """
-fetches = 0
+MOVES = {"buy": "cash // price", "hold": "0", "sell": "-shares"}
+quotes_fetched = 0
+
+
+class Branch(NamedTuple):
+    agent: Agent
+    folder: Path
+    grade: float = 0
 
 
 @tool
-async def prices(days: int) -> list[float]:
-    """The closing prices of the last days."""
-    global fetches
-    fetches += 1
-    return [100 + day / 4 + day * 7 % 5 for day in range(days)]
+async def quote(day: int) -> int:
+    """The price of a share on a day."""
+    global quotes_fetched
+    quotes_fetched += 1
+    return [10, 14, 9, 15, 12][day]
 
 
-def run_code(code: str) -> ToolCall:
-    return ToolCall("", "run_code", {"description": "Forecast a price", "code": code})
+def answer_from_record(scope, name: str) -> None:
+    """Run the tool once for each set of arguments. Later calls, in any branch, get the recorded result."""
+    record, lock = {}, asyncio.Lock()
+
+    async def answer(execution, run):
+        if execution.name != name:
+            return await run()
+        key = json.dumps(execution.arguments, sort_keys=True)
+        async with lock:
+            if key not in record or record[key].is_error:
+                record[key] = await run()
+        return record[key]
+
+    scope.on("tools/execute", answer)
 
 
-async def main() -> None:
-    async with open_runtime(mode="ptc", sandbox=SandboxConfig(seed=1, max_programs=8)) as runtime:
-        runtime.register(prices)
-        analyst = runtime.agent("analyst", session=True)
-        await analyst.execute(run_code(PREPARE))
+def give_workspace(agent: Agent, folder: Path) -> None:
+    """On a fork, these replace the tools that it copied."""
+    for each in workspace_tools(folder, write=True, files=True):
+        agent.register(each)
 
-        async def roll_out(number: int):
-            with await analyst.session.fork(f"rollout {number}") as fork:
-                return await fork.execute(run_code(ROLLOUT))
 
-        results = await asyncio.gather(*map(roll_out, range(100)))
+async def run(agent: Agent, code: str) -> None:
+    result = await agent.execute(ToolCall("", "run_code", {"description": "Trade", "code": code}))
+    assert not result.is_error, result.text
 
-    ends = [result.value["result"] for result in results]
-    print(f"{len(ends)} rollouts with {len(set(ends))} different ends, from {fetches} fetch")
-    print(f"the price in 30 days: {statistics.mean(ends):.1f} ± {statistics.stdev(ends):.1f}")
-    print(f"CPU time in the rollouts' programs: {sum(result.meta['cpuMs'] for result in results):.0f} ms")
+
+async def grow(parent: Branch, move: str) -> Branch:
+    name = f"{parent.agent.name} {move}"
+    agent = await parent.agent.session.fork(name)
+    folder = shutil.copytree(parent.folder, parent.folder.with_name(name))
+    give_workspace(agent, folder)
+    await run(agent, STEP.format(move=move, change=MOVES[move]))
+    return Branch(agent, folder, grade=await agent.session.get("worth"))
+
+
+async def main(folder: Path) -> None:
+    async with open_runtime(mode="ptc", sandbox=SandboxConfig(seed=1)) as runtime:
+        runtime.register(quote)
+        answer_from_record(runtime, "quote")
+        root = Branch(runtime.agent("start", session=True), folder / "start")
+        root.folder.mkdir()
+        give_workspace(root.agent, root.folder)
+        await run(root.agent, PREPARE)
+
+        beam, explored = [root], 0
+        for _ in range(DAYS):
+            grown = await asyncio.gather(*(grow(branch, move) for branch in beam for move in MOVES))
+            grown.sort(key=lambda branch: -branch.grade)
+            for branch in (*beam, *grown[BEAM:]):
+                branch.agent.close()
+            beam, explored = grown[:BEAM], explored + len(grown)
+
+    print(f"{explored} branches, from {quotes_fetched} quotes. The best is worth {beam[0].grade}:")
+    print((beam[0].folder / "ledger.txt").read_text(), end="")
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    with tempfile.TemporaryDirectory() as temporary:
+        asyncio.run(main(Path(temporary)))

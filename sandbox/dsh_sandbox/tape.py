@@ -4,15 +4,18 @@ A program is a function of its *events* and its *readings*. An event is a turn o
 taken or timers fired, or an *act*: a call or a cancellation, which the host hears of. A reading is a look at a clock.
 A note is ``[position, kind, value]``, and its position is counted from the last event:
 
-    [3, "clock", 2003]              at the third reading, the clock had moved on to 2,003 ms
     [1, "wait", [2007, 2, 14]]      the loop was idle until 2,007 ms, took two replies, and fired timer 14
     [5, "poll", [2007, 1]]          the loop was busy, and its fifth turn took a reply
+    [position, "clock", 2003]       at this reading, the clock had moved on to 2,003 ms
 
 The notes go to the host ahead of each act, and the host puts a note for each act among those that it gives back.
 A replay must meet the same events in the same order, or it has diverged. So a timer fires only where a note names
-it, whatever the clock says. Readings are less strict, since another version of a module may take more or fewer. That
-can give a reading the time of its neighbour, so if the clock jumped between two readings their number is noted too,
-and must match.
+it, whatever the clock says.
+
+Another version of a module may take more or fewer readings. So a reading's position counts the program's own and
+asyncio's in its high bits, and those that modules have taken since in its low bits. What the modules' readings add to
+the clock is noted as *drift*. The program's own readings are then the recorded ones whatever modules do. A module's
+reading may get the time of its neighbour, so if the clock jumped between two, their number is noted and must match.
 
 After its last recorded act a replay is *live*: it reads the world and takes notes. The replay of a session's
 finished program never is.
@@ -24,13 +27,14 @@ that has run out, and it stands still between two processes, except between two 
 import collections
 import gc
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from . import clocks, entropy
 from .old_tape import OldTape
 from .timers import Timer, Timers
-from .wire import ACT, CLOCK, CPU, END, POLL, READINGS, SEED, STREAM, WAIT, WALL, Past
+from .wire import ACT, CLOCK, CPU, DRIFT, END, POLL, READINGS, SEED, STREAM, WAIT, WALL, Past
 
 _MS = 1_000_000
 _READING_NS = 1_000
@@ -38,6 +42,8 @@ _SLACK_NS = 100 * _MS  # How far a replay's reading may be from the recorded one
 _WALL_DRIFT_NS = 1_000 * _MS  # Past this, someone has set the machine's clock.
 _LONGEST_WAIT_SECONDS = 86_400.0
 _NOTES_IN_A_FRAME = 1_000
+_OWN_READING = 2**20  # In a position.
+_DRIFT_IS_NOTED_UP_TO = 32 * _OWN_READING  # Or a busy loop would take a note at each reading.
 
 _Note = list[Any]
 
@@ -64,10 +70,8 @@ class Tape:
         self._notes: list[tuple[int, str, object]] = []
         # In a replay: each event to come, after the notes of the readings that lead up to it.
         self._past: collections.deque[tuple[collections.deque[_Note], _Note]] = collections.deque()
-        # These three start again at each event.
-        self._readings = 0
-        self._turns = 0
-        self._jumped_ns = 0
+        self._count_from_here()
+        self._drift_ns = 0  # What modules' readings have added to the clock since the program's own last one.
         self._now_ns = 1_000 * _MS
         self._cpu_ns = 0
         self._wall_offset_ns = 0
@@ -78,7 +82,8 @@ class Tape:
 
     def begin(self, past: Past | None) -> None:
         """Start on a program: afresh, or with what earlier processes noted."""
-        self._readings = self._turns = self._jumped_ns = self.recorded_replies = 0
+        self._count_from_here()
+        self.recorded_replies = 0
         if past is None:
             if not self._is_live:
                 self._go_live(count_the_gap=self._is_seeded)
@@ -187,17 +192,31 @@ class Tape:
 
     def _read(self, look: Callable[[], None]) -> int:
         # Finalizers run when the collector pleases, and some log. What they read is not counted.
-        if not self._is_collecting:
-            if self.old is not None:
-                self.old.observe()
-            else:
-                self._readings += 1
-                if self._is_live:
-                    look()
-                else:
-                    self._recall_readings()
+        if self._is_collecting:
+            pass
+        elif self.old is not None:
+            self.old.observe()
             self._now_ns += _READING_NS
-        return self._now_ns
+        elif _is_modules_reading():
+            self._count_reading(1, self._position + 1, look)
+            self._drift_ns += _READING_NS
+        else:
+            self._count_reading(0, (self._position // _OWN_READING + 1) * _OWN_READING, look)
+            if self._position > _DRIFT_IS_NOTED_UP_TO:
+                self._now_ns += self._drift_ns
+            elif self._is_live and self._drift_ns:
+                self._note(DRIFT, self._drift_ns)
+            self._now_ns += _READING_NS
+            self._drift_ns = 0
+        return self._now_ns + self._drift_ns
+
+    def _count_reading(self, whose: int, position: int, look: Callable[[], None]) -> None:
+        self._readings[whose] += 1
+        self._position = position
+        if self._is_live:
+            look()
+        else:
+            self._recall_readings()
 
     def _real_now_ns(self) -> int:
         real_ns: int = clocks.REAL["monotonic_ns"]() + self._real_offset_ns
@@ -205,7 +224,7 @@ class Tape:
 
     def _look_at_clock(self) -> None:
         milliseconds = (clocks.REAL["monotonic_ns"]() + self._real_offset_ns) // _MS
-        if milliseconds * _MS > self._now_ns:
+        if milliseconds * _MS > self._now_ns + self._drift_ns:
             self._note_jump(milliseconds * _MS - self._now_ns)
             self._note(CLOCK, milliseconds)
 
@@ -223,8 +242,9 @@ class Tape:
             self._note(CPU, milliseconds)
 
     def _note_jump(self, nanoseconds: int) -> None:
-        if self._readings > 1:  # What the first reading sees, all of them see.
-            self._jumped_ns += nanoseconds
+        own, of_modules = divmod(self._position, _OWN_READING)
+        if (of_modules or own) > 1:  # What the first of a row of readings sees, all of them see.
+            self._jumped_ns[of_modules > 0] += nanoseconds
 
     def _on_collection(self, phase: str, info: object) -> None:
         self._is_collecting = phase == "start"
@@ -242,8 +262,14 @@ class Tape:
         else:
             self._recall_event(kind)
 
+    def _count_from_here(self) -> None:
+        self._turns = 0
+        self._position = 0
+        self._readings = [0, 0]  # The program's own, and those of modules.
+        self._jumped_ns = [0, 0]  # How far the clocks have jumped between two of each.
+
     def _start_stretch(self) -> None:
-        self._readings = self._turns = self._jumped_ns = 0
+        self._count_from_here()
         if self._is_live or self.old is not None:
             return
         if self._past:
@@ -253,7 +279,7 @@ class Tape:
 
     def _recall_readings(self) -> None:
         notes = self._past[0][0] if self._past else None
-        while notes and notes[0][0] <= self._readings and notes[0][1] != READINGS:
+        while notes and notes[0][0] <= self._position and notes[0][1] != READINGS:
             self._apply(*notes.popleft()[1:])
 
     def _recall_event(self, *kinds: str) -> Any:
@@ -264,7 +290,7 @@ class Tape:
         for position, of_reading, seen in of_readings:
             if of_reading != READINGS:
                 self._apply(of_reading, seen)
-            elif position != self._readings:
+            elif position != self._readings[seen]:
                 self.diverge()
         return value
 
@@ -285,11 +311,12 @@ class Tape:
     # Notes.
 
     def _note_readings(self) -> None:
-        if self._jumped_ns > _SLACK_NS:
-            self._keep(self._readings, READINGS, 0)
+        for whose, jumped_ns in enumerate(self._jumped_ns):
+            if jumped_ns > _SLACK_NS:
+                self._keep(self._readings[whose], READINGS, whose)
 
     def _note(self, kind: str, value: object) -> None:
-        self._keep(self._readings, kind, value)
+        self._keep(self._position, kind, value)
         self._apply(kind, value)
 
     def _keep(self, position: int, kind: str, value: object) -> None:
@@ -306,7 +333,11 @@ class Tape:
         if kind == CLOCK:
             if value * _MS < self._now_ns - _SLACK_NS:  # The replay has slept where the program did not.
                 self.diverge()
-            self._now_ns = max(self._now_ns, value * _MS)
+            gain_ns = max(0, value * _MS - self._now_ns)
+            self._now_ns += gain_ns
+            self._drift_ns = max(0, self._drift_ns - gain_ns)
+        elif kind == DRIFT:
+            self._now_ns += value
         elif kind == WALL:
             self._wall_offset_ns = value * _MS
         elif kind == CPU:
@@ -321,3 +352,11 @@ class Tape:
         if kind == CLOCK and value * _MS <= self._now_ns:  # It was noted only when it moved forwards.
             self.diverge()
         self._apply(kind, value)
+
+
+def _is_modules_reading() -> bool:
+    """Whether a clock's caller is other than the program and asyncio, whose readings follow from the source."""
+    frame: Any = sys._getframe(3)
+    while (module := frame.f_globals.get("__name__")) == clocks.__name__ or module == __name__:
+        frame = frame.f_back
+    return not str(module).startswith(("__main__", "asyncio."))

@@ -62,8 +62,8 @@ class Settings(TypedDict):
 
 
 # The kinds of note on a tape. With each a number, except that a seed is text and a turn is a list of numbers.
-CLOCK, CPU, WALL, READINGS, SEED, STREAM = "clock", "cpu", "wall", "readings", "seed", "stream"
-NUMBER_NOTES = (CLOCK, CPU, WALL, READINGS)
+CLOCK, CPU, WALL, DRIFT, READINGS, SEED, STREAM = "clock", "cpu", "wall", "drift", "readings", "seed", "stream"
+NUMBER_NOTES = (CLOCK, CPU, WALL, DRIFT, READINGS)
 WAIT, POLL = "wait", "poll"
 ACT, END = "act", "end"  # The host adds these, when it gives notes back.
 

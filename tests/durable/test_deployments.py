@@ -73,15 +73,33 @@ async def test_a_record_of_version_1_brings_no_false_timeout_either(deploy):
     assert (result.value["result"], bank.effects) == ([0, "charged"], [])
 
 
-async def test_a_replay_stops_if_a_reading_could_be_given_the_time_of_another(deploy):
+@pytest.mark.parametrize("version", [1, 2], ids=["fewer", "more"])
+async def test_the_programs_own_readings_are_the_same_whatever_a_module_reads(deploy, version):
     code = """
         import ticker, time
-        ticker.tick(4, 0, 9)
-        end = time.process_time() + 0.15
+        times, end = [], time.process_time() + 0.15
+        for _ in range(8):
+            ticker.tick(30, 0, 90)
+            times.append(time.time())
+            await tools.parallel(times=times)
         while time.process_time() < end: sum(range(300_000))
-        began = time.monotonic()
+        await tools.parallel(ask=True, at=time.time())
+        return times == sorted(set(times))
+    """
+    bank = Bank()
+    async with deploy(bank, 0) as clerk:
+        batch = await clerk.run_batch(program(code), run_id="r")
+    async with deploy(bank, version) as clerk:
+        assert (await clerk.resume("r", allow(batch))).results[0].text == "true"
+
+
+async def test_a_replay_stops_if_a_modules_reading_could_be_given_the_time_of_another(deploy):
+    code = """
+        import ticker
+        ticker.tick(4, 0, 9)
+        sum(range(2 * 10**7))  # For over a tenth of a second.
+        ticker.tick(1, 1, 1)
         await tools.parallel()
-        if time.monotonic() - began > 100: await tools.parallel()
         await tools.parallel(ask=True)
     """
     bank = Bank()

@@ -47,8 +47,8 @@ async def result_of(agent, code, **arguments):
     return await agent.execute(*program(code, **arguments))
 
 
-def test_sample_programs_that_are_cut_anywhere_go_on_in_another_process():
-    command = [sys.executable, HERE.parent.parent / "benchmarks" / "replay_sweep.py", "--cuts", "4"]
+def test_sample_programs_that_are_cut_anywhere_go_on_or_stop_whole_on_each_deployment():
+    command = [sys.executable, HERE.parent.parent / "benchmarks" / "replay_sweep.py", "--cuts", "1"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=280)
     assert (done.returncode, "0 repeated an effect, 0 went wrong" in done.stdout) == (0, True), done.stderr
 

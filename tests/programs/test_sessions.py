@@ -554,10 +554,12 @@ async def test_a_programs_classes_hash_as_in_cpython():
         assert await value(lab.root.agent("a", session=True), f"{code}    return len({{Mixin(), one}})") == 2
 
 
-def test_the_example_forks_one_session_into_a_hundred_rollouts():
+def test_the_example_searches_a_tree_of_forks():
     example = pathlib.Path(__file__).parent.parent.parent / "examples" / "rollouts.py"
-    output = subprocess.check_output([sys.executable, example], text=True)
-    assert output.startswith("100 rollouts with 100 different ends, from 1 fetch\n")
+    assert subprocess.check_output([sys.executable, example], text=True).splitlines() == [
+        "30 branches, from 5 quotes. The best is worth 2330:",
+        *("buy at 10", "sell at 14", "buy at 9", "sell at 15"),
+    ]
 
 
 def test_the_blocking_form_has_sessions():
@@ -565,6 +567,7 @@ def test_the_blocking_form_has_sessions():
         agent = root.agent("a", session=True)
         agent.session.set(n=1)
         fork = agent.session.fork("b")
+        assert agent.session.get("n") == 1
         agent.session.reset()
         assert fork.execute(program("return n")).text == "1"
         assert agent.execute(program("return n")).is_error
