@@ -95,12 +95,11 @@ async def run_to_the_end(runtime, title, run_id):
     with runtime.agent("sweep", deps=ran) as agent:
         for each in (read, write, flaky):
             agent.register(each)
-        try:
-            batch = await agent.run_batch(calls, run_id=run_id)
-        except RuntimeError:
-            return None, ran
+        batch = await agent.run_batch(calls, run_id=run_id)
         while batch.suspended:
             assert batch.pending, f"{run_id} is suspended for nothing"
+            if any(pending.kind == "blocked" for pending in batch.pending):
+                return None, ran
             batch = await agent.resume(run_id, {pending.id: truth_about(pending) for pending in batch.pending})
     return batch.results[0], ran
 

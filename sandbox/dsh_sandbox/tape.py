@@ -265,8 +265,8 @@ class Tape:
     def _count_from_here(self) -> None:
         self._turns = 0
         self._position = 0
-        self._readings = [0, 0]  # The program's own, and those of modules.
-        self._jumped_ns = [0, 0]  # How far the clocks have jumped between two of each.
+        self._readings: list[int] = [0, 0]  # The program's own, and those of modules.
+        self._jumped_ns: list[int] = [0, 0]  # How far the clocks have jumped between two of each.
 
     def _start_stretch(self) -> None:
         self._count_from_here()

@@ -8,7 +8,7 @@ import pytest
 from dsh_sched import Resolve
 from dsh_sched.store import MemoryStore
 from dsh_sched.workspace import workspace_tools
-from durable.durable_kit import Bank, allow, codes, store_with
+from durable.durable_kit import Bank, allow, codes, entries_of, store_with
 from durable.test_programs import SESSIONS, numbers, open_clerk, program, result_of
 
 HERE = Path(__file__).parent
@@ -44,9 +44,10 @@ def deploy(tmp_path, monkeypatch):
 
 async def why_stopped(clerk, answers=None):
     """Resume the run, which must stay as it is, and give the reason."""
-    with pytest.raises(RuntimeError, match="could not be resumed") as raised:
-        await clerk.resume("r", answers)
-    return str(raised.value)
+    batch = await clerk.resume("r", answers)
+    (blocked,) = [item for item in batch.pending if item.kind == "blocked"]
+    assert (codes(batch), blocked.name) == (["SUSPENDED"], "run_code")
+    return blocked.reason
 
 
 @pytest.mark.parametrize("version", [1, 2], ids=["fewer", "more"])
@@ -110,6 +111,18 @@ async def test_a_replay_stops_if_a_modules_reading_could_be_given_the_time_of_an
     async with deploy(bank, 0) as clerk:
         assert codes(await clerk.resume("r")) == ["ok"]
     assert numbers(bank) == [1, 2]
+
+
+async def test_a_program_that_a_crash_cut_short_is_left_too_and_a_person_can_give_it_up(deploy):
+    bank = Bank()
+    async with deploy(bank, 0) as clerk:
+        await clerk.run_batch(program("import ticker\nawait tools.parallel(n=1)\nawait tools.parallel()"), run_id="r")
+    entries = entries_of(bank.store)
+    bank = Bank(store_with(entries[: next(n for n, entry in enumerate(entries) if b'["reply",1]' in entry)]))
+    async with open_clerk(bank) as clerk:
+        assert (await why_stopped(clerk)).endswith('- p:ptc:1 parallel {"n":1}: succeeded')
+        (item,) = await clerk.inbox()
+        assert (codes(await clerk.resume("r", {item.id: "rejected"})), bank.effects) == (["NOT_APPROVED"], [])
 
 
 LESSER_WORKERS = [

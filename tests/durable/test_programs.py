@@ -260,8 +260,8 @@ async def test_without_a_sandbox_a_half_done_program_waits_for_one():
     async with open_clerk(bank) as clerk:
         batch = await clerk.run_batch(program("await tools.parallel()\nawait tools.parallel(ask=True)"), run_id="r")
     async with open_clerk(bank, preload=["no_such_module"]) as clerk:
-        with pytest.raises(RuntimeError, match=r"could not be resumed.*no_such_module"):
-            await clerk.resume("r", allow(batch))
+        (item,) = (await clerk.resume("r", allow(batch))).pending
+        assert (item.kind, "no_such_module" in item.reason) == ("blocked", True)
     async with open_clerk(bank) as clerk:
         assert codes(await clerk.resume("r")) == ["ok"]
     assert numbers(bank) == [1, 2]
@@ -368,11 +368,11 @@ async def test_a_crash_between_the_run_and_its_session_applies_the_program_once(
         analyst = clerk.agent("analyst", session="s")
         await analyst.session.set(n=0)
         await analyst.run_batch(program("n += 1\nreturn await tools.repeatable()"), run_id="r")
-    appends = [entries for entries, _ in bank.store.appends]
+    appends = [entries for entries, _ in bank.store.appends if entries]
     for cut in range(1, len(appends) + 1):
         store = MemoryStore()
         for entries in appends[:cut]:
-            is_of_run = not entries or entries[0].startswith(b'{"type"')
+            is_of_run = entries[0].startswith(b'{"type"')
             hold = store.hold(*((ANALYSTS_RUNS, "r") if is_of_run else (SESSIONS, "s")), create=True)
             hold.append(entries)
             hold.release()

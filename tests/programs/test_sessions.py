@@ -264,6 +264,8 @@ async def test_the_model_is_told_once_of_a_program_whose_output_differs_in_a_reb
         assert 0 < result.meta["replayCpuMs"] < result.meta["cpuMs"]
         result = await run(agent, "return n")
         assert (result.text, "replayCpuMs" in result.meta) == ("1", False)
+        await lab.evict()
+        assert "This time <program 2>" in (await run(await agent.session.fork("b"), "pass")).text
 
 
 async def test_sqlites_clock_and_random_numbers_are_the_same_in_a_rebuild():

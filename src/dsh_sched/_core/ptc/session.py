@@ -19,17 +19,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 from dsh_sandbox.lossless import LARGE, is_large
-from dsh_sandbox.wire import Step, decoded, encoded
+from dsh_sandbox.wire import Step, decoded, encoded, utf8
 
 from ..backends.interface import Tasks
 from ..backends.threads import off_loop
+from ..durable.records import MAX_RECORD_BYTES
 from ..durable.runs import Runs
 from ..pipeline.call import Call, call_of
 from ..pipeline.execution import ToolRunContext
 from ..stores.interface import RunBusyError, StoreError
 from ..tools.registry import Layer
 from ..values.json import NotJsonError, TooMuchWork, freeze, thaw
-from ..values.large import freeze_large, to_json_bytes
+from ..values.large import freeze_large, to_json_text
 from .deployment import CannotReplay, Deployment
 from .durable import SUSPENDED, DurableProgram
 from .environment import file_access
@@ -40,7 +41,7 @@ from .program import ATTEMPTS, Host, NeverStarted
 from .recording import Recording, digest_of
 from .session_child import Replays, SessionChild
 from .session_processes import ProcessCap, SessionProcesses
-from .session_record import MAX_RECORD_BYTES, SessionRecord, StoredAt
+from .session_record import SessionRecord, StoredAt
 from .session_steps import Draft, SessionStep
 from .slots import Slot, Slots
 
@@ -198,6 +199,7 @@ class SessionState:
                 await self._prepare_fork()
             steps = list(self._record.steps)
             other.processes.use(self.processes.snapshot)
+            other.processes.replays.changed |= self.processes.replays.changed
         fixed_seed = self._host.sandbox.config.seed
         seed = os.urandom(32).hex() if fixed_seed is None else f"{fixed_seed} {len(steps)} {digest_of(name)}"
         await other.start_from([*steps, SessionStep(encoded(Step(seed=seed, is_for_numpy_too=True)))])
@@ -409,7 +411,7 @@ def _head_of_values(values: dict[str, object]) -> bytes:
     members = []
     for name, value in values.items():
         try:
-            members.append(b"%b:%b" % (encoded(name), to_json_bytes(freeze_large(value))))
+            members.append(b"%b:%b" % (encoded(name), utf8(to_json_text(freeze_large(value)))))
         except NotJsonError as error:
             raise TypeError(f"a session takes JSON values, and {error.describe(name)}") from None
     return b'{"values":{%b}}' % b",".join(members)

@@ -13,12 +13,11 @@ from dsh_sandbox.wire import decoded, encoded
 
 from ..backends.interface import Backend
 from ..backends.threads import off_loop
-from ..durable.records import store_scope
+from ..durable.records import MAX_RECORD_BYTES, check_version, damaged, store_scope
 from ..stores.interface import RunBusyError, RunFencedError, RunHold, RunStore, StoreError
 from .deployment import Deployment
 from .session_steps import SessionStep, first_version_base, read_steps
 
-MAX_RECORD_BYTES = 256 * 2**20
 LARGE_BYTES = 2**16  # Work on more than this is done off the loop.
 _VERSION = 2
 _FORMAT = "dsh-sched session"
@@ -39,6 +38,7 @@ class SessionRecord:
     def __init__(self, backend: Backend, place: StoredAt | None) -> None:
         self._backend = backend
         self._place = place
+        self._owner = "the session" if place is None else f"the session {place.session_id!r}"
         self._hold: RunHold | None = None
         self.suspended_run: str | None = None
         self._unstored: SessionStep | None = None  # A program that ran, and that the store then failed to take.
@@ -111,8 +111,7 @@ class SessionRecord:
         self._start_again()
 
     def damage(self) -> StoreError:
-        name = "" if self._place is None else f" {self._place.session_id!r}"
-        return StoreError(f"the record of the session{name} is damaged; session.reset() discards it")
+        return damaged(self._owner, "in its entries; session.reset() discards it")
 
     def _start_again(self) -> None:
         self.steps: list[SessionStep] = []
@@ -139,7 +138,6 @@ class SessionRecord:
     async def _do(self, change: Callable[[], None]) -> None:
         if self._place is None:
             return change()
-        session_id = self._place.session_id
 
         def change_or_let_go() -> None:
             try:
@@ -147,10 +145,10 @@ class SessionRecord:
             except BaseException as error:
                 self._release()
                 if isinstance(error, RunFencedError):
-                    raise RunFencedError(f"another agent has taken the session {session_id!r} meanwhile") from None
+                    raise RunFencedError(f"another agent has taken {self._owner} meanwhile") from None
                 raise
 
-        await self._backend.run_thread(change_or_let_go, "dsh-sched session", shield=True)
+        await self._backend.wait_for_store(change_or_let_go, shield=True)
 
     def _take_hold(self) -> RunHold:
         assert self._place is not None
@@ -158,7 +156,7 @@ class SessionRecord:
         try:
             self._hold = self._hold or store.hold(store_scope("session", path), session_id, create=True)
         except RunBusyError:
-            raise RunBusyError(f"the session {session_id!r} is busy: another agent holds it until it closes") from None
+            raise RunBusyError(f"{self._owner} is busy: another agent holds it until it closes") from None
         assert self._hold is not None
         return self._hold
 
@@ -177,14 +175,9 @@ class SessionRecord:
             self._add(steps[len(self.steps) :])
 
     def _check_header(self, header: object) -> None:
-        assert self._place is not None
-        match header:
-            case {"version": int(version)} if version > _VERSION:
-                name = self._place.session_id
-                raise StoreError(f"the session {name!r} has format version {version}; it needs a newer dsh-sched")
-            case {"format": str(name), "version": int()} if name == _FORMAT:
-                return
-        raise self.damage()
+        if not isinstance(header, dict) or header.get("format") != _FORMAT:
+            raise self.damage()
+        check_version(self._owner, header.get("version"), _VERSION)
 
     def _append(self, steps: Sequence[SessionStep]) -> None:
         if self._place is not None:

@@ -140,9 +140,10 @@ async def _execute(host: Host, session: SessionState | None, arguments: Argument
     record = ProgramRecord.of(call_of(context.token))
     if len(source) > config.max_code_bytes or len(utf8(source)) > config.max_code_bytes:
         problem = f"code is longer than the limit of {config.max_code_bytes:,} bytes"
-        if record is not None and record.has_waited:
+        if record is not None and (record.past or record.has_waited):
             raise record.blocked(f"its {problem} that the last worker had as max_code_bytes")
         raise ToolArgsError(f"invalid arguments: {problem}")
+    durable = None
     try:
         durable = None if record is None else DurableProgram(context.call_id, record)
         if durable is not None and durable.outcome is not None:
@@ -157,8 +158,9 @@ async def _execute(host: Host, session: SessionState | None, arguments: Argument
         # A failure would end for good a program that is half done, or use up the approval that it has waited for.
         if record is not None and record.past and isinstance(error, (RunBusyError, StoreError)):
             raise record.suspension(error) from None
-        if record is not None and record.has_waited:
-            raise record.blocked(f"the program could not be resumed: {error}") from None
+        if record is not None and (record.past or record.has_waited):
+            ran = f"\n{durable.calls_that_ran()}" if durable is not None and durable.entries else ""
+            raise record.blocked(f"the program could not be resumed: {error}{ran}") from None
         raise _refusal(config, error) from None
     if durable is not None and outcome.ending is SUSPENDED:
         raise durable.record.suspension()
