@@ -27,13 +27,14 @@ _NO_APPROVER = 'there is no approver; the host can run calls in runtime.agent("n
 
 async def admit(call: Call) -> Outcome | None:
     """The outcome of a call that gets no further, or ``None`` if it may be dispatched. Raises nothing."""
+    record = call.record
     try:
-        if call.record is not None and call.record.must_catch_up and not await call.record.catch_up():
+        if record is not None and record.must_catch_up and not await record.catch_up():
             return PARKED
     except call.origin.site.backend.Cancelled:
         return refuse(call, call.attempts.aborted_result())
     refusal = _refusal_on_entry(call)
-    if call.record is not None and (recalled := call.record.recall(refusal)) is not None:
+    if record is not None and (recalled := record.recall(refusal)) is not None:
         return recalled
     if refusal is not None:
         return Settled(refusal, is_reviewed=False)
@@ -47,6 +48,8 @@ async def admit(call: Call) -> Outcome | None:
         if isinstance(failed, Parked):
             return failed
         return Settled(failed or call.attempts.aborted_result(), is_reviewed=failed is None)
+    if verdict is None and call.binding.claims_error is None:
+        return None
     verdict = verdict or _claims_refusal(call)
     return Settled(verdict) if isinstance(verdict, ToolExecutionFailure) else verdict
 
@@ -94,8 +97,7 @@ def _refusal_on_entry(call: Call) -> ToolExecutionFailure | None:
     """Bind the call to its tool, and give the result of a call that enters no policy."""
     definition = call.binding.look_up()
     if definition is not None:
-        refusal = mode_refusal(call)
-        if refusal is not None:
+        if call.binding.is_for_programs and (refusal := mode_refusal(call)) is not None:
             return call.obstacle() or refusal
         call.binding.bind(definition)
     malformed = call.arguments.malformed

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+
 from ..values.content import UserMessage
 from ..values.json import KeptText
 from ..values.results import (
@@ -16,20 +18,22 @@ from ..values.results import (
     ToolExecutionFailure,
     ToolExecutionResult,
 )
+from .outcomes import Parked
 
 _contexts_lock = threading.Lock()
 
 
+@attrs.define(eq=False)
 class Attempts:
     """A wrapper may run the body many times. Contexts add up over the attempts, and the rest is of the last one."""
 
-    count = 0  # Of the attempts that this runtime has made.
-    was_invoked = False  # In a durable run, this is also true if an earlier holder started the body.
-    has_returned = False  # Whether the body gave a value, valid or not.
-    was_cut_short = False  # Whether the body had been told to stop when it ended.
+    count: int = 0  # Of the attempts that this runtime has made.
+    was_invoked: bool = False  # In a durable run, this is also true if an earlier holder started the body.
+    has_returned: bool = False  # Whether the body gave a value, valid or not.
+    was_cut_short: bool = False  # Whether the body had been told to stop when it ended.
     result: ToolExecutionResult | None = None  # It is None unless the body ended by itself.
-    has_parked = False  # Whether what the body raised has parked the call.
-    concludes_turn = False
+    has_parked: bool = False  # Whether what the body raised has parked the call.
+    concludes_turn: bool = False
     contexts: Sequence[UserMessage] = ()
     _nested_calls: collections.Counter[str] | None = None
     _kept_texts: tuple[KeptText | None, ...] = ()  # The JSON of a large value is found for as long as these live.
@@ -40,14 +44,15 @@ class Attempts:
         self.count += 1
         self.was_invoked = True
 
-    def end(self, *, has_returned: bool, was_cut_short: bool) -> None:
+    def end(self, ending: ToolExecutionResult | Parked | None, has_returned: bool, was_cut_short: bool) -> None:
         self.has_returned, self.was_cut_short = has_returned, was_cut_short
+        if isinstance(ending, Parked):
+            self.has_parked = True
+        else:
+            self.result = ending
 
     def note_result(self, result: ToolExecutionResult | None) -> None:
         self.result = result
-
-    def note_parking(self) -> None:
-        self.has_parked = True
 
     def note_earlier_start(self) -> None:
         self.was_invoked = True

@@ -1,30 +1,27 @@
 """The tool that a call is bound to, and how that tool lets the call be scheduled."""
 
+import attrs
+
 from ..tools.definition import ContentHook, ToolDefinition
-from ..tools.modes import EXCLUSIVE, Claims, ToolExecutionMode
+from ..tools.modes import Claims
 from ..tools.registry import Layer
 from ..values.results import ToolExecutionFailure
 
 
+@attrs.define(eq=False)
 class Binding:
-    """A scope's tools may change while a call waits. So `look_up` tells what the name means now, and ``definition``
-    is the tool that the call was admitted with.
-    """
+    """A scope's tools may change while a call waits, so `look_up` tells what the call's name means now."""
 
-    definition: ToolDefinition | None = None
+    _name: str
+    _layer: Layer
+    definition: ToolDefinition | None = None  # The tool that the call was admitted with.
     project_content: ContentHook | None = None
     finalize_content: ContentHook | None = None
     shared_claims: Claims | None = None
     claims_error: ToolExecutionFailure | None = None  # Why the call's claims are unknown, if they are.
-    mode: ToolExecutionMode = EXCLUSIVE  # As the scheduler started the call.
-    waited_for: str | None = None  # The uid of the last conflicting call to end before this one could start.
-    is_for_programs = False  # Whether the scope offers the tool of the last `look_up` to programs alone.
+    is_for_programs: bool = False  # Whether the scope offers the tool of the last `look_up` to programs alone.
     _found: ToolDefinition | None = None
-    _found_at = -1
-
-    def __init__(self, name: str, layer: Layer) -> None:
-        self._name = name
-        self._layer = layer
+    _found_at: int = -1
 
     def look_up(self) -> ToolDefinition | None:
         changes = self._layer.registry.changes
@@ -43,6 +40,3 @@ class Binding:
 
     def note_claims(self, shared: Claims | None, error: ToolExecutionFailure | None = None) -> None:
         self.shared_claims, self.claims_error = shared, error
-
-    def note_start(self, mode: ToolExecutionMode, waited_for: str | None) -> None:
-        self.mode, self.waited_for = mode, waited_for

@@ -36,7 +36,9 @@ async def run_body(
     """``on_end`` is called as soon as the body ends, maybe in its thread."""
     is_threaded, takes_context = manner_of(definition)
     context = _context_for(call, signal) if takes_context else BareContext(call)
-    arguments, attempts, has_returned = call.arguments.for_body(definition), call.attempts, False
+    arguments, attempts = call.arguments, call.attempts
+    given = arguments.given if arguments.defaults is None else arguments.for_body(definition)
+    has_returned = was_cut_short = False
     attempts.begin()
     replay = call.record.begin_replay() if definition.resumable and call.record is not None else None
     call.enter(BODY_STARTED)
@@ -44,13 +46,13 @@ async def run_body(
     try:
         try:
             if is_threaded:
-                value = await _in_thread(call, definition, arguments, context, on_end)
+                value = await _in_thread(call, definition, given, context, on_end)
             else:
-                value = await call_user_code(definition.execute, arguments, context)
+                value = await call_user_code(definition.execute, given, context)
             has_returned = True
         finally:
             on_end()
-            attempts.end(has_returned=has_returned, was_cut_short=call.signal.aborted and definition.cancellable)
+            was_cut_short = call.signal.aborted and definition.cancellable
             call.enter(BODY_ENDED)
         ending = await output.success_without_stall(call, definition, value)
     except BaseException as error:
@@ -60,10 +62,7 @@ async def run_body(
             ending = with_remark(ending, "the tool had run to its end, and its effects stand")
     if replay is not None:
         ending = replay.conclude(ending)
-    if isinstance(ending, Parked):
-        attempts.note_parking()
-    else:
-        attempts.note_result(ending)
+    attempts.end(ending, has_returned, was_cut_short)
     return ending
 
 

@@ -34,6 +34,7 @@ from .signal import AbortSignal
 from .site import Site
 from .stop import Stop
 
+_QUEUED = Phase.QUEUED
 _AGENT_CLOSED = failure("the agent was closed before the call started", "AgentClosedError", "AGENT_CLOSED")
 
 
@@ -148,13 +149,14 @@ class Origin:
 class Call:
     """Whatever runs user code for a call does so in ``context``, so calls share no context variables."""
 
-    phase = Phase.QUEUED
+    __slots__ = (
+        *("origin", "call_id", "name", "schema", "uid", "context", "watchers", "watchers_below", "record", "signal"),
+        *("arguments", "binding", "stop", "attempts", "phase", "result", "is_reviewed", "mode", "waited_for"),
+        *("_execution", "_stable_key", "__weakref__"),
+    )
+    mode: ToolExecutionMode  # How the scheduler started the call. This and the next are set when it begins.
+    waited_for: str | None  # The uid of the last conflicting call to end before this one could start.
     result: ToolExecutionResult  # It is set when the call is settled, and again at its commit.
-    is_reviewed = False
-    record: CallRecord | None = None
-    watchers_below: tuple[Watcher, ...] = ()  # They hear of the approvals of every call beneath this one.
-    _execution: ToolExecution | None = None
-    _stable_key: str | None = None  # The idempotency key of a call beneath a composite tool in a durable run.
 
     def __init__(
         self, origin: Origin, call_id: str, name: str, snapshot: Any, schema: ToolSchema | None = None
@@ -170,9 +172,15 @@ class Call:
         above = None if parent is None else parent.arguments
         self.arguments: CallArguments = CallArguments(snapshot, name, site.layer, above)
         self.binding = Binding(name, site.layer)
-        self.stop = Stop(site.backend, name, call_id, origin.signals)
+        self.signal = AbortSignal()
+        self.stop = Stop(site.backend, name, call_id, self.signal, origin.signals)
         self.attempts = Attempts()
-        self.signal = self.stop.signal
+        self.phase = _QUEUED
+        self.is_reviewed = False
+        self.record: CallRecord | None = None
+        self.watchers_below: tuple[Watcher, ...] = ()  # They hear of the approvals of every call beneath this one.
+        self._execution: ToolExecution | None = None
+        self._stable_key: str | None = None  # The idempotency key of a call beneath a composite tool in a durable run.
         if parent is not None and origin.run is None and parent.has_lasting_key:
             self._stable_key = parent.attempts.key_for_nested(parent.idempotency_key, name, self.arguments.given)
 
@@ -228,7 +236,7 @@ class Call:
 
     def begin(self, mode: ToolExecutionMode, waited_for: str | None, scope: CancelScope) -> None:
         """Begin the call's admission. Until `Stop.leave_scope`, an abort cancels ``scope``."""
-        self.binding.note_start(mode, waited_for)
+        self.mode, self.waited_for = mode, waited_for
         self.enter(life.ADMISSION_BEGAN)
         self.stop.enter_scope(scope)
 
@@ -243,10 +251,10 @@ class Call:
         self.enter(step)
 
     def release(self) -> None:
-        """Let go of what is large. A call and its token, if it has one, point to each other."""
+        """Let go of what is large, since a call that has a token or a record is in a cycle with that."""
         del self.context, self.result
-        self.attempts.release()
-        if self.arguments.was_checked_off_loop:
+        if self._execution is not None or self.record is not None:
+            self.attempts.release()
             self.arguments.release()
 
     # What stands in its way.

@@ -1,6 +1,5 @@
 """A call's arguments, and all that follows from them: defaults, violations, and what may be shown."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from ..schema.validate import Violation
@@ -18,35 +17,37 @@ class CallArguments:
     Policy sees ``whole``, which adds the ``defaults`` of the top-level parameters that the caller left out.
     """
 
-    defaults: Any = None
-    malformed: UnparsedArguments | None = None
-    was_checked_off_loop = False
-    _secretive_tools: Sequence[ToolDefinition] = ()  # As at submission, since they may be gone when it is logged.
-    _masked: tuple[list[ToolDefinition], Any] | None = None
-    _checked: tuple[ToolDefinition, list[Violation]] | None = None
-    _secrets_below: set[str] | None = None
-    _kept_text: KeptText | None = None  # The JSON of large arguments is found for as long as this refers to it.
+    __slots__ = (
+        *("given", "whole", "defaults", "malformed", "was_checked_off_loop", "_name", "_layer", "_above"),
+        *("_secretive_tools", "_masked", "_checked", "_secrets_below", "_kept_text"),
+    )
 
     def __init__(self, snapshot: Any, name: str, layer: Layer, above: "CallArguments | None") -> None:
-        self.given = self.whole = snapshot
+        self.malformed: UnparsedArguments | None = snapshot if type(snapshot) is UnparsedArguments else None
+        self.given: Any = snapshot if self.malformed is None else None
+        self.whole: Any = self.given
+        self.defaults: Any = None
+        self.was_checked_off_loop = False
         self._name = name
         self._layer = layer
         self._above = above
-        if type(snapshot) is UnparsedArguments:
-            self.malformed, self.given, self.whole = snapshot, None, None
-        if layer.registry.has_secrets:
-            self._secretive_tools = layer.with_secrets(name)
+        # These are kept from the submission, since they may be gone when the call is logged.
+        self._secretive_tools = layer.with_secrets(name) if layer.registry.has_secrets else ()
+        self._masked: tuple[list[ToolDefinition], Any] | None = None
+        self._checked: tuple[ToolDefinition, list[Violation]] | None = None
+        self._secrets_below: set[str] | None = None
+        self._kept_text: KeptText | None = None  # The JSON of large arguments is found for as long as this lives.
 
     # Defaults.
 
     def take_defaults_of(self, definition: ToolDefinition) -> None:
         """Fix the defaults that policy sees and the body gets. Those that the call has already stay."""
-        self.keep_defaults(defaults_for(definition, self.whole))
+        if defaults := defaults_for(definition, self.whole):
+            self.keep_defaults(defaults)
 
     def keep_defaults(self, defaults: Any) -> None:
-        if defaults:
-            self.defaults = FrozenDict({**(self.defaults or {}), **defaults})
-            self.whole = type(self.given)({**self.given, **self.defaults})
+        self.defaults = FrozenDict({**(self.defaults or {}), **defaults})
+        self.whole = type(self.given)({**self.given, **self.defaults})
 
     def for_body(self, definition: ToolDefinition) -> Any:
         return self.given if self.defaults is None else arguments_for_body(definition, self.given, self.defaults)

@@ -12,7 +12,7 @@ from .failures import fail
 CLAIMS_FAILED = "CLAIMS_FAILED"
 
 
-def classify(call: Call, *, promptly: bool = False) -> ToolExecutionMode:
+def classify(call: Call, promptly: bool = False) -> ToolExecutionMode:
     """Exclusive, unless the tool clearly says otherwise of these very arguments. Notes the call's shared claims.
 
     With ``promptly`` it raises `TooMuchWork` for arguments that must first go through `check_off_loop`.

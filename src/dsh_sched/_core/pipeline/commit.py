@@ -33,7 +33,7 @@ async def commit(call: Call, grace: Grace) -> ToolExecutionResult | Parked:
     call.enter(COMMIT_BEGAN)
     hooks, binding, result = call.origin.site.hooks, call.binding, call.result
     has_secrets = call.origin.site.layer.registry.has_secrets
-    redaction = Redaction(call, hooks.of(REDACT)) if hooks.of(REDACT) else None
+    redaction = Redaction(call, redactors) if (redactors := hooks.of(REDACT)) else None
     result = without_secrets(call, result) if has_secrets else result
     result = await redaction.apply(result) if redaction else result
     try:

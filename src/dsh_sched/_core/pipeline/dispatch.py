@@ -38,7 +38,7 @@ async def dispatch(call: Call) -> Outcome:
         result = attrs.evolve(result, concludes_turn=True)
     if attempts.contexts:
         result = attrs.evolve(result, additional_contexts=FrozenList((*attempts.contexts, *result.additional_contexts)))
-    return Settled(result, is_reviewed=is_reviewed)
+    return Settled(result, is_reviewed)
 
 
 def _after_abort(call: Call, result: ToolExecutionResult | None) -> ToolExecutionResult:
@@ -136,7 +136,7 @@ def _change_tool(call: Call, definition: ToolDefinition) -> ToolExecutionFailure
     mode = classify(call)
     is_covered = binding.claims_error is None and binding.shared_claims in (None, held)
     binding.note_claims(held)
-    if not is_covered or has_unseen_defaults or (binding.mode.kind != "exclusive" and mode != binding.mode):
+    if not is_covered or has_unseen_defaults or (call.mode.kind != "exclusive" and mode != call.mode):
         message = f"tool {definition.name!r} was replaced while the call waited; call it again"
         return failure(message, "ToolChangedError", "TOOL_CHANGED")
     binding.bind(definition)

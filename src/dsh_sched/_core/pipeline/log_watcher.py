@@ -47,7 +47,7 @@ class LogWatcher(BatchWatcher):
             handler(self, call, event)
 
     def _admission_began(self, call: Call, event: life.AdmissionBegan) -> None:
-        details, waited_for = {"mode": call.binding.mode.kind}, call.binding.waited_for
+        details, waited_for = {"mode": call.mode.kind}, call.waited_for
         self._write_call(call, details if waited_for is None else {**details, "waitedFor": waited_for})
 
     def _approval_asked(self, call: Call, event: life.ApprovalAsked) -> None:

@@ -42,7 +42,7 @@ class Settled:
 
     __slots__ = ("is_reviewed", "result")
 
-    def __init__(self, result: ToolExecutionResult, *, is_reviewed: bool = True) -> None:
+    def __init__(self, result: ToolExecutionResult, is_reviewed: bool = True) -> None:
         self.result = result
         self.is_reviewed = is_reviewed
 

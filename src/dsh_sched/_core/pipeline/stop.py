@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+import attrs
+
 from ..backends.interface import Attempt, Backend, CancelScope, Undo
 from .hooks import logger
 from .signal import AbortSignal
@@ -10,21 +12,20 @@ from .signal import AbortSignal
 SLOW_DRAIN_SECONDS = 2.0
 
 
+@attrs.define(eq=False)
 class Stop:
     """``signal`` is the call's own. ``callers_signals`` lead to it, though another thread's may take a few steps."""
 
-    is_uncancellable = False  # True once the body of a tool with ``cancellable=False`` has started.
+    _backend: Backend
+    _name: str
+    _call_id: str
+    signal: AbortSignal
+    callers_signals: tuple[AbortSignal, ...]
+    is_uncancellable: bool = False  # True once the body of a tool with ``cancellable=False`` has started.
     scope: CancelScope | None = None  # It is round admission and dispatch.
     attempt: Attempt | None = None  # It is round the body, inside any wrapper's shield.
-    _is_told_to_stop = False
+    _is_told_to_stop: bool = False
     _cancel_drain_timer: Undo | None = None
-
-    def __init__(self, backend: Backend, name: str, call_id: str, callers_signals: tuple[AbortSignal, ...]) -> None:
-        self.signal = AbortSignal()
-        self.callers_signals = callers_signals
-        self._backend = backend
-        self._name = name
-        self._call_id = call_id
 
     def follow(self, signal: AbortSignal) -> None:
         self.callers_signals += (signal,)

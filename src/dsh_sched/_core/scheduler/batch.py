@@ -141,8 +141,10 @@ class Collector(Owner):
 
     async def prepare(self, calls: Iterable[ToolCall]) -> list[Call]:
         """For a batch whose calls are all known."""
-        backend = self.driver.origin.site.backend
-        return await take_snapshots(backend, calls, lambda call, snapshot: self._state_of(self._listed(call), snapshot))
+        origin = self.driver.origin
+        return await take_snapshots(
+            origin.site.backend, calls, lambda call, frozen: Call(origin, self._listed(call).call_id, call.name, frozen)
+        )
 
     @protected_from_ctrl_c
     def submit(self, call: ToolCall, signal: AbortSignal | None) -> CallHandle:
@@ -158,7 +160,7 @@ class Collector(Owner):
             self._deliver(call, call.result)
 
     def _submit_here(self, call: ToolCall, signal: AbortSignal | None, delivery: Delivery) -> CallHandle:
-        call = self._listed(call)
+        call = self._listed(checked_call(call))
         self._add(self._state_of(call, snapshot_of(call.arguments)), signal, delivery)
         return CallHandle(call, delivery)
 
@@ -190,7 +192,7 @@ class Collector(Owner):
 
     def _listed(self, call: ToolCall) -> ToolCall:
         """The call under the id that will be used."""
-        if checked_call(call).call_id in self._ids or not call.call_id.strip():
+        if call.call_id in self._ids or not call.call_id.strip():
             call = attrs.evolve(call, call_id=f"call_{os.urandom(12).hex()}")
         self._ids.add(call.call_id)
         if self._keeps_results:

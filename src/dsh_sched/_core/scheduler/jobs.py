@@ -35,7 +35,7 @@ class _CheckFirst(Exception):
 def mode_of(call: Call) -> ToolExecutionMode:
     """Classify a call for `Order`, which asks when a slot is free for it."""
     try:
-        mode = call.context.run(classify, call, promptly=True)
+        mode = call.context.run(classify, call, True)
     except TooMuchWork:
         raise _CheckFirst(call) from None
     return EXCLUSIVE if call.origin.stops_on_error and mode.claims and mode.claims.writes else mode
@@ -185,7 +185,7 @@ class Jobs:
 
     def _apply(self, place: Place, outcome: Outcome) -> None:
         call = place.call
-        if isinstance(outcome, Parked) and (refusal := self._stopping.refusal_in_place_of_parking(place)):
+        if type(outcome) is Parked and (refusal := self._stopping.refusal_in_place_of_parking(place)):
             if call.phase is not Phase.COMMITTING:
                 outcome = refuse(call, refusal)
             elif call.signal.aborted:  # A commit that is made again could be parked again, without end.

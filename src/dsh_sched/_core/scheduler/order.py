@@ -43,8 +43,9 @@ class Order:
         self._ordered = ordered
         self._classify = classify
         self._added = 0
+        self._first = 1  # The index of the oldest open call, or of the next to be added.
         self._version = -1
-        self.open: collections.OrderedDict[int, Place] = collections.OrderedDict()  # The calls that have not committed.
+        self.open: dict[int, Place] = {}  # The calls that have not committed.
         self._queue: collections.deque[Place] = collections.deque()
         self._running: dict[Place, None] = {}
         self._parked: dict[Place, None] = {}
@@ -132,19 +133,20 @@ class Order:
         places = list(self.open.values())
         for collection in (self.open, self._queue, self._settled, self._parked, self._blocked, self._ready):
             collection.clear()
+        self._first = self._added + 1
         return places
 
     def can_commit(self) -> bool:
         if self._committing is not None or not self.open:
             return False
-        return self._oldest().call.phase is _SETTLED if self._ordered else bool(self._settled)
+        return self.open[self._first].call.phase is _SETTLED if self._ordered else bool(self._settled)
 
     def commit(self) -> Place | None:
         """Begin the commit of the next call that may have it."""
         if self._committing is not None or not self.open:
             return None
         if self._ordered:
-            oldest = self._oldest()
+            oldest = self.open[self._first]
             self._committing = oldest if oldest.call.phase is _SETTLED else None
         elif self._settled:
             self._committing = self._settled.popleft()
@@ -152,17 +154,19 @@ class Order:
 
     def commit_if_next(self, place: Place) -> bool:
         """Begin the commit of this call, which has just settled, unless another comes first."""
-        is_next = self._oldest() is place if self._ordered else self._settled[0] is place
-        return is_next and self.commit() is place
+        is_next = place.index == self._first if self._ordered else self._settled[0] is place
+        if self._committing is not None or not is_next:
+            return False
+        self._committing = place if self._ordered else self._settled.popleft()
+        return True
 
     def committed(self, place: Place) -> None:
         self._committing = None
         del self.open[place.index]
+        while self._first <= self._added and self._first not in self.open:
+            self._first += 1
         if place is self._barrier:
             self._barrier = None
-
-    def _oldest(self) -> Place:
-        return self.open[next(iter(self.open))]
 
     def _next_freed(self) -> Place | None:
         while self._ready:
@@ -178,7 +182,7 @@ class Order:
             if place.call.phase is _QUEUED:
                 mode = place.mode = place.mode or self._classify(place.call)
                 if mode is EXCLUSIVE:
-                    if self._running or self._oldest() is not place:
+                    if self._running or self.open[self._first] is not place:
                         return None
                     self._barrier = place
                     return queue.popleft()

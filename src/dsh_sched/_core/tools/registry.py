@@ -78,6 +78,7 @@ class Layer:
         self._replaceable: frozenset[str] = frozenset()  # The names of those that it still has.
         self._restrictions: tuple[ToolRestriction, ...] = ()
         self._changes = 0
+        self._looked_up: tuple[int, dict[str, tuple[ToolDefinition | None, bool]]] = (-1, {})
         self._visible: tuple[int, Mapping[str, ToolDefinition]] = (-1, {})
 
     @property
@@ -113,7 +114,14 @@ class Layer:
 
     def look_up(self, name: str) -> tuple[ToolDefinition | None, bool]:
         """The tool of this name, and whether only programs may call it."""
-        return self.resolve(name), name not in RESERVED and self.mode == "ptc"
+        changes = self.registry.changes
+        if self._looked_up[0] != changes:
+            self._looked_up = (changes, {})
+        known = self._looked_up[1]
+        found = known.get(name) or (self.resolve(name), name not in RESERVED and self.mode == "ptc")
+        if found[0] is not None:  # A model can make up names without end.
+            known[name] = found
+        return found
 
     def with_secrets(self, name: str) -> list[ToolDefinition]:
         """The tools with secrets that a call by this name may have been meant for, even if hidden or shadowed.
