@@ -10,8 +10,9 @@ import pytest
 
 from dsh_sched import Accept, Resolve, RunBusyError, policies
 from dsh_sched._core.durable import records
+from dsh_sched._core.stores.index import IndexChange, Item
 from dsh_sched.store import MemoryStore, RunFencedError, StoreError
-from durable.durable_kit import Bank, SpiedStore, allow, call, codes, entries_of, store_with
+from durable.durable_kit import CLERKS_RUNS, Bank, SpiedStore, allow, call, codes, entries_of, store_with
 
 pytestmark = pytest.mark.loops
 
@@ -280,6 +281,19 @@ async def test_a_damaged_or_newer_record_is_refused_and_left_as_it_is(change, me
     with pytest.raises(StoreError, match=message):
         await bank.resume()
     assert (entries_of(bank.store), bank.effects) == (entries, [])
+
+
+async def test_an_answered_item_of_the_first_version_leaves_the_index():
+    store = store_with(VERSION_1.read_bytes().splitlines())
+    approval, unknown = (await Bank(store_with(entries_of(store))).resume()).pending
+    hold = store.hold(CLERKS_RUNS, "r", create=False)  # The migration of a store makes such items.
+    hold.commit([], None, IndexChange("suspended", [Item(each.id, b"{}", 1.0) for each in (approval, unknown)]))
+    hold.release()
+    bank = Bank(store)
+    await bank.resume({approval.id: "allowed-once"})
+    assert [(run.state, [item.id for item in run.pending]) for run in await bank.runs()] == [
+        ("suspended", [unknown.id])
+    ]
 
 
 async def test_a_record_of_the_first_version_resumes():

@@ -266,3 +266,16 @@ def test_the_example_is_answered_in_three_processes_and_repeats_nothing():
     printed = subprocess.check_output([sys.executable, example], text=True)
     counts = [printed.count(words) for words in ("asked the model", "bought the figures for north", "started a job")]
     assert (counts, printed.splitlines()[-1].strip()) == ([4, 1, 1], "The report is at reports/north.pdf")
+
+
+async def test_a_record_of_the_second_version_resumes():
+    async def body(ctx):
+        await run(ctx, "mail", **await ctx.step("plan", lambda: 1 / 0))
+        return [await run(ctx, "ask_user", question="Who?"), await run(ctx, "pay", amount=5)]
+
+    office = Office()
+    hold = office.store.hold('["run"]', "r", create=True)
+    hold.append(pathlib.Path(__file__).with_name("record-version-2.jsonl").read_bytes().splitlines())
+    hold.release()
+    batch = await office.turn(body, allow(await office.turn(body)))
+    assert (batch.results[0].value, office.effects) == (["Bo", 1], ["pay 5"])

@@ -50,13 +50,12 @@ class Listing:
         self._briefs: dict[Question, bytes] = {}
         # What the index has, with the entry that each item was made from. The last holder left it so.
         self._indexed: dict[Question, tuple[_Listed, object]] = {}
-        if history.header.get("version") == VERSION:
-            self._change_items(is_written=False)
-            for question in history.open_questions.values():
-                if question.kind == "unknown":  # The last holder may have had it in flight.
-                    self._indexed[question], history.touched[question.past] = ("unheld", None), None
-        else:
-            history.touched.update(dict.fromkeys(history.calls.values()))
+        is_current = history.header.get("version") == VERSION
+        self._change_items(is_written=False)
+        for question in history.open_questions.values():
+            # The last holder may have had it in flight, and the items of an earlier version lack what is shown now.
+            if question.kind == "unknown" or not is_current:
+                self._indexed[question], history.touched[question.past] = ("unheld", None), None
 
     def change(self, state: StoredState) -> IndexChange:
         return IndexChange(state, *self._change_items(is_written=True))
