@@ -129,10 +129,8 @@ class Browser(Plain):
 
     async def events(self, adapter, chat, body, **options):
         adapter = adapter(self.agent, adapter.build_run_input(json.dumps(body).encode()), **options)
-        return [
-            json.loads(text.removeprefix("data: ").replace("[DONE]", "{}"))
-            async for text in adapter.encode_stream(adapter.run_stream(deps=chat))
-        ]
+        lines = [line async for line in adapter.encode_stream(adapter.run_stream(deps=chat))]
+        return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
 
 
 class Vercel(Browser):

@@ -267,7 +267,8 @@ class PydanticAI(Driver):
         if not isinstance(result.output, pydantic_ai.DeferredToolRequests):
             return Outcome(answers, result.output)
         waiting = {
-            each.tool_call_id: result.output.metadata.get(each.tool_call_id, {}) for each in result.output.approvals
+            each.tool_call_id: result.output.metadata.get(each.tool_call_id, {})
+            for each in (*result.output.approvals, *result.output.calls)
         }
         (self.folder / "history.json").write_bytes(result.all_messages_json())
         (self.folder / "waiting.json").write_text(json.dumps(waiting))

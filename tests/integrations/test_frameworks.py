@@ -12,9 +12,12 @@ import anyio
 import attrs
 import pytest
 
-from dsh_sched import ToolError, ToolRunContext, tool
+from dsh_sched import Ask, Resolve, ToolCall, ToolError, ToolRunContext, Wait, tool
 from dsh_sched.aio import open_blocking_runtime, open_runtime
-from integrations.framework_kit import AgentsSDK, CreateAgent, Graph, Ledger, PydanticAI, call
+from integrations.framework_kit import AgentsSDK, CreateAgent, Graph, Ledger, PydanticAI, call, program
+
+# isort: split
+import agents
 
 pytestmark = pytest.mark.loops("asyncio")
 PROGRAM = "a = await tools.add(n=1)\nb = await tools.add(n=a + 1)\nreturn b * 10"
@@ -97,6 +100,78 @@ async def test_a_program_pauses_at_each_of_its_approvals(framework, tmp_path):
             outcome = await framework(runtime, script, tmp_path).resume({"p": True})
         assert ledger.effects == effects
     assert "paid 2" in outcome.answers["p"]
+
+
+async def test_exclusive_calls_that_need_approval_are_asked_about_once_and_together(framework, tmp_path):
+    ledger, script = Ledger(), [[call(f"p{n}", "pay", n=n) for n in (1, 2, 3)]]
+    async with restarted(ledger, tmp_path) as runtime:
+        agent = runtime.agent("clerk")
+        agent.register(attrs.evolve(runtime.get("pay"), is_concurrency_safe=False))
+        assert (await framework(agent, script, tmp_path).run()).asked == ["p1", "p2", "p3"]
+        assert (
+            await framework(agent, script, tmp_path).resume(dict.fromkeys(["p1", "p2", "p3"], True))
+        ).output == "done"
+    assert ledger.effects == ["pay 1", "pay 2", "pay 3"]
+
+
+async def test_an_approval_does_not_answer_a_question_with_another_reason(framework, tmp_path):
+    async def ask(execution, next):
+        return Ask(reason)
+
+    ledger, reason = Ledger(), "it is small"
+    async with restarted(ledger, tmp_path) as runtime:
+        runtime.on("tools/pre-execute", ask, prepend=True)
+        driver = framework(runtime, [[call("p", "pay", n=1)]], tmp_path)
+        await driver.run()
+        reason = "it is fraud"
+        outcome = await driver.resume({"p": True})
+    assert (outcome.is_paused or "cannot pause here" in outcome.answers["p"], ledger.effects) == (True, [])
+
+
+async def test_a_worker_whose_policy_fails_uses_up_no_approval(framework, tmp_path):
+    ledger, script = Ledger(), [[call("p", "pay", n=1)]]
+    async with restarted(ledger, tmp_path) as runtime:
+        driver = framework(runtime, script, tmp_path)
+        await driver.run()
+        remove = runtime.guard(lambda execution: 1 / 0)
+        with pytest.raises(agents.UserError, match="waits for") if framework is AgentsSDK else contextlib.nullcontext():
+            assert (await driver.resume({"p": True})).is_paused
+        remove()
+        assert ((await driver.resume({"p": True})).answers, ledger.effects) == ({"p": "paid 1"}, ["pay 1"])
+
+
+@pytest.mark.parametrize("as_program", [False, True])
+async def test_a_tool_that_waits_pauses_its_turn_until_its_value_comes(framework, tmp_path, as_program):
+    @tool
+    async def export(ctx: ToolRunContext) -> str:
+        ledger.effects.append("export")
+        keys.append(ctx.idempotency_key)
+        raise Wait("the export is running")
+
+    ledger, keys = Ledger(), []
+    first = program("return await tools.export()", "e") if as_program else call("e", "export")
+    async with restarted(ledger, tmp_path, "both") as runtime:
+        runtime.register(export)
+        driver = framework(runtime, [[first, call("a", "add", n=1)]], tmp_path)
+        assert ((await driver.run()).is_paused, ledger.effects) == (True, ["export"])
+        await runtime.answer(keys[0], Resolve("the report"))
+        outcome = await (driver.go(None, None) if isinstance(driver, Graph) else driver.resume({}))
+    assert ("the report" in outcome.answers["e"], ledger.effects) == (True, ["export", "add 1"])
+
+
+@pytest.mark.parametrize("framework", [Graph, CreateAgent, PydanticAI])
+async def test_a_call_beneath_a_resumable_tool_pauses_the_turn(framework, tmp_path):
+    @tool(resumable=True)
+    async def helper(ctx: ToolRunContext) -> str:
+        calls = [ToolCall("a", "add", {"n": 1}), ToolCall("h", "pay", {"n": 2})]
+        return (await ctx.scope.run_batch(calls, parent=ctx.token)).results[1].text
+
+    ledger = Ledger()
+    async with restarted(ledger, tmp_path) as runtime:
+        runtime.register(helper)
+        driver = framework(runtime, [[call("h", "helper")]], tmp_path)
+        assert (await driver.run()).is_paused
+        assert ((await driver.resume({"h": True})).answers, ledger.effects) == ({"h": "paid 2"}, ["add 1", "pay 2"])
 
 
 async def test_conversations_with_the_same_call_ids_share_nothing(framework, tmp_path):

@@ -7,7 +7,7 @@ from typing import Annotated
 import anyio
 import pytest
 
-from dsh_sched import ToolRunContext, UserMessage
+from dsh_sched import ToolCall, ToolRunContext, UserMessage
 from dsh_sched import tool as our_tool
 from dsh_sched.aio import open_blocking_runtime, open_runtime
 from integrations.framework_kit import CreateAgent, Graph, Ledger, call, program
@@ -506,3 +506,15 @@ async def test_the_node_pauses_wherever_it_is_run(runtime, way):
     (asked,) = (await graph.ainvoke({"messages": [reply]}, THREAD))["__interrupt__"]
     done = await graph.ainvoke(Command(resume={asked.value[0]["id"]: "allowed-once"}), THREAD)
     assert (done["messages"][-1].text, ledger.effects) == ("paid 2", ["add 1", "pay 2"])
+
+
+async def test_each_call_beneath_a_resumable_tool_gets_its_own_replies(framework, runtime, tmp_path):
+    @our_tool(resumable=True)
+    async def helper(ctx: ToolRunContext) -> str:
+        calls = [ToolCall("", "ask", {"topic": topic}) for topic in "xy"]
+        return "; ".join(result.text for result in (await ctx.scope.run_batch(calls, parent=ctx.token)).results)
+
+    runtime.register(helper)
+    runtime.register(from_langchain(ask))
+    questions, answers = await converse(framework(runtime, [[call("h", "helper")]], tmp_path))
+    assert (questions, answers) == (["x 1", "x 2", "y 1", "y 2"], {"h": "X 1, X 2; Y 1, Y 2"})

@@ -6,7 +6,7 @@ import weakref
 import anyio
 import pytest
 
-from dsh_sched import ImageBlock, TextBlock, ToolRunContext, UserMessage, tool
+from dsh_sched import ImageBlock, Resolve, TextBlock, ToolRunContext, UserMessage, Wait, tool
 from dsh_sched.aio import open_runtime
 from integrations.framework_kit import AgentsSDK, Ledger, call, picture, program
 
@@ -214,3 +214,22 @@ async def test_the_sdks_timeout_holds_in_a_durable_turn(runtime, tmp_path):
     answers = (await driver.run()).answers
     assert ("timed out after 0.05" in answers["m"], answers["a"]) == (True, "1")
     assert [run.state for run in await runtime.runs()] == ["finished"]
+
+
+@pytest.mark.parametrize("is_approved", [False, True])
+async def test_a_call_that_waits_once_it_is_invoked_goes_on_from_a_saved_state_or_fails(runtime, tmp_path, is_approved):
+    @tool
+    async def export() -> str:
+        raise Wait("the export is running")
+
+    runtime.register(export)
+    driver = AgentsSDK(runtime, [[call("e", "export")]], tmp_path)
+    driver.adjust = changing("export", needs_approval=is_approved, timeout_seconds=60)
+    outcome = await driver.run()
+    if is_approved:
+        with pytest.raises(agents.UserError, match="the export is running"):
+            await driver.resume({})
+        (item,) = await runtime.inbox()
+        await runtime.answer(item.id, Resolve("the report"))
+        outcome = await driver.resume({})
+    assert ("the report" if is_approved else "its result will not come") in outcome.answers["e"]

@@ -13,7 +13,7 @@ from dsh_sched.integrations.pydantic_ai import Toolset
 from integrations.framework_kit import Ledger, PydanticAI, call, picture, program
 
 # isort: split
-from pydantic_ai import Agent, FunctionToolResultEvent, ModelRetry, ToolApproved, UserError
+from pydantic_ai import Agent, CallDeferred, FunctionToolResultEvent, ModelRetry, ToolApproved, UserError
 from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
 from pydantic_ai.toolsets import CombinedToolset
 from pydantic_ai.ui.vercel_ai import VercelAIAdapter
@@ -153,7 +153,7 @@ async def test_a_handler_can_answer_within_the_run(runtime, tmp_path):
     driver = PydanticAI(runtime, [[call("p", "pay", n=1), call("a", "add", n=2), call("q", "pay", n=3)]], tmp_path)
     driver.capabilities = [HandleDeferredToolCalls(lambda ctx, requests: requests.build_results(approve_all=True))]
     outcome = await driver.run()
-    assert (outcome.asked, ledger.effects) == (["q"], ["pay 1", "add 2"])
+    assert (outcome.asked, ledger.effects) == ([], ["pay 1", "add 2", "pay 3"])
 
 
 async def test_wrappers_rename_and_hold_back_calls(runtime, tmp_path):
@@ -320,3 +320,39 @@ async def test_a_message_that_a_browser_sends_again_is_answered_with_what_has_ru
     assert ('- mail({"pin": "**********"}): posted' in told, "peek" in told, again) == (True, False, "posted")
     assert await post("m2", [call("g", "mail", pin="5")]) == ["posted"]
     assert sent == ["peek"] * 3 + ["1234", "1234", "5"]
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+@pytest.mark.parametrize("is_propagated", [False, True])
+async def test_only_the_call_that_raises_call_deferred_is_deferred(tmp_path, is_durable, is_propagated):
+    @tool
+    def ship() -> str:
+        ledger.effects.append("ship")
+        raise CallDeferred({"job": 7})
+
+    async with open_runtime(store=tmp_path / "runs.db" if is_durable else None) as runtime:
+        ledger = Ledger().install(runtime)
+        runtime.register(ship)
+        if is_propagated:
+            runtime.propagate(CallDeferred)
+        driver = PydanticAI(runtime, [[call("a", "add", n=1), call("s", "ship"), call("b", "add", n=2)]], tmp_path)
+        assert (await driver.run()).answers == {"a": "1"}
+        requests = driver.result.output
+        assert ([each.tool_call_id for each in requests.calls], requests.metadata["s"]["job"]) == (["s"], 7)
+        results = requests.build_results(calls={"s": "shipped"}, approve_all=True)
+        outcome = await driver.go(None, message_history=driver.result.all_messages(), deferred_tool_results=results)
+        assert not is_durable or [run.state for run in await runtime.runs()] == ["finished"]
+    assert (outcome.answers, ledger.effects) == ({"a": "1", "s": "shipped", "b": "3"}, ["add 1", "ship", "add 2"])
+
+
+async def test_call_deferred_in_a_program_waits_for_the_value_of_that_call_alone(runtime, tmp_path):
+    @tool
+    def ship() -> str:
+        raise CallDeferred
+
+    runtime.register(ship)
+    driver = PydanticAI(runtime, [[program("return (await tools.ship()).upper()")]], tmp_path)
+    await driver.run()
+    (item,) = driver.result.output.metadata["p"]["pending"]
+    assert (item["kind"], driver.result.output.calls) == ("input", [])
+    assert "SENT" in (await driver.resume({}, {"p": {"answers": {item["id"]: {"resolve": "sent"}}}})).answers["p"]

@@ -63,6 +63,10 @@ class Arrival:
     is_submitted: bool = False
     is_cancelled: bool = False
 
+    def is_subject_of(self, item: Pending) -> bool:
+        """Whether a pending item is about this very call, and not about one beneath it."""
+        return (item.call_id, item.name) == (self.call.call_id, self.call.name)
+
     @property
     def is_being_cancelled(self) -> bool:
         return self.is_cancelled or (self.task is not None and self.task.cancelling() > 0)

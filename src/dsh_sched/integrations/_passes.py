@@ -27,11 +27,11 @@ class Answerer:
         """What the framework was told of a run's pending items, whichever calls it brings."""
         return {}
 
-    def answers_brought(self, call_id: str, pending: Sequence[Pending]) -> dict[str, Any]:
+    def answers_brought(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
         """The answers that come with a call, to the items that were pending under it before it came."""
         return {}
 
-    def answers_instead_of_waiting(self, call_id: str, pending: Sequence[Pending]) -> dict[str, Any]:
+    def answers_instead_of_waiting(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
         """For the items of a call that is about to wait. The framework may have no way to ask about them."""
         return {}
 
@@ -74,6 +74,8 @@ class Pass:
     async def conduct(self, meanwhile: Callable[[], Awaitable[None]]) -> None:
         """``meanwhile`` is awaited before each wait."""
         gathering = self._gathering
+        if self._record is not None:
+            self._record.ask_ahead()
         if self._record is not None and self._recorded:
             self._check_arrivals()
             if self.pending:
@@ -126,7 +128,7 @@ class Pass:
             if self._recorded:
                 _check_unchanged(self._recorded.popleft(), call)
                 pending = record.pending().get(call.call_id, ())
-                record.answer(self._passes.answerer.answers_brought(arrival.call_id, pending))
+                record.answer(self._passes.answerer.answers_brought(arrival, pending))
             elif not record.takes_more:
                 self._is_full = not self._watchers and not self._has_waiting
                 return None if self._watchers or self._is_full else self._hold(arrival)
@@ -178,11 +180,11 @@ class Pass:
 
     def _take_waiting(self, arrival: Arrival, pending: Sequence[Pending]) -> None:
         assert self._record is not None
-        if arrival.raised is not None:
+        if arrival.raised is not None and all(item.kind != "input" for item in pending):  # Else it stood for a `Wait`.
             return self._gathering.answer(arrival, arrival.raised)
         if self._must_restart and not pending:  # What it waits behind may just have been answered.
             return self._take_back(arrival)
-        answers = self._passes.answerer.answers_instead_of_waiting(arrival.call_id, pending)
+        answers = self._passes.answerer.answers_instead_of_waiting(arrival, pending)
         if not answers:
             return self._gathering.answer(arrival, Waiting(pending), State.WAITING)
         self._record.answer(answers)

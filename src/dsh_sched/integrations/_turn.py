@@ -12,6 +12,7 @@ variable, so that a call costs the same however many turns are under way.
 
 import asyncio
 import contextvars
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from ._gathering import Answer, Arrival, Gathering, State, Waiting
 from ._passes import Answerer, Pass, Passes, is_suspended
 
 current_turn: contextvars.ContextVar["Turn | None"] = contextvars.ContextVar("dsh_sched_turn", default=None)
+_servers: "weakref.WeakValueDictionary[object, asyncio.Task[Any]]" = weakref.WeakValueDictionary()
 
 
 class Turn(Answerer):
@@ -184,6 +186,8 @@ class Turn(Answerer):
             if note is not None and not self._is_found:
                 await self.find(note)
                 self._is_found = True
+            if note is not None:
+                await self._take_over(note)
             is_due, self._must_review = self._may_be_open and gathering.is_complete, False
             while is_due or gathering.arrivals:
                 is_due = False
@@ -193,6 +197,14 @@ class Turn(Answerer):
         except BaseException as error:  # From a task of its own, SystemExit would stop the loop.
             return error
         return None
+
+    async def _take_over(self, note: TurnNote) -> None:
+        """An earlier attempt at this turn may still be letting go of its run, which no framework waits for."""
+        key = (self.loop, id(self.scope.store), self.scope.path, note.entry.turn_id)
+        while (other := _servers.get(key)) is not None and not other.done():
+            await asyncio.wait([other])
+        assert self._server is not None
+        _servers[key] = self._server
 
     def _end_serving(self, server: "asyncio.Task[BaseException | None]") -> None:
         error = asyncio.CancelledError() if server.cancelled() else server.result()

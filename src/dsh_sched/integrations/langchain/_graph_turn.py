@@ -6,6 +6,7 @@ it has ended, a replay in any other checkpoint is a new turn.
 """
 
 import contextvars
+import dataclasses
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Sequence
@@ -18,7 +19,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import Runtime
 from langgraph.types import Interrupt
 
-from ... import Activity, Pending, Scope, ToolExecution, ToolExecutionResult
+from ... import Activity, Pending, Scope, ToolExecution, ToolExecutionResult, ToolExecutionToken
 from ...aio import BlockingScope
 from ...store import RunStore
 from .._conversation import Identity, TurnNote, digest
@@ -169,24 +170,38 @@ def _note_of_version_0_1(store: RunStore, key: str, *, remove: bool = False) -> 
         hold.release()
 
 
-def _add_listeners(scope: Scope) -> None:
-    def pauses_of(execution: ToolExecution) -> ToolPauses | None:
-        """A composite tool's nested calls are not recorded, so they run again with it, and count with it."""
-        is_recorded = execution.parent is None or execution.schema is not None
-        return current_pauses.get() if is_recorded and isinstance(turn_in(scope), GraphTurn) else None
+@dataclasses.dataclass(frozen=True)
+class _Asker:
+    """A call that the run records, and that so counts alone. ``prefix`` begins the names of those beneath it."""
 
+    pauses: ToolPauses
+    name: str
+    token: ToolExecutionToken
+    prefix: str
+    is_resumable: bool
+
+
+_asker: contextvars.ContextVar[_Asker | None] = contextvars.ContextVar("dsh_sched_asker", default=None)
+
+
+def _add_listeners(scope: Scope) -> None:
     async def count_alone(
         execution: ToolExecution, run: Callable[[], Awaitable[ToolExecutionResult]]
     ) -> ToolExecutionResult:
-        pauses = pauses_of(execution)
-        if pauses is not None:
-            var_child_runnable_config.set(pauses.config_for(execution.call_id, ensure_config()))
+        """The calls of a composite tool that is not resumable run again with it, and count with it."""
+        pauses, above = current_pauses.get(), None if execution.parent is None else _asker.get()
+        is_recorded = above is None or (above.token is execution.parent and (above.is_resumable or execution.schema))
+        if pauses is not None and is_recorded and isinstance(turn_in(scope), GraphTurn):
+            definition, prefix = execution.scope.get(execution.name), "" if above is None else above.prefix
+            is_resumable, name = definition is not None and definition.resumable, prefix + execution.call_id
+            _asker.set(_Asker(pauses, name, execution.token, f"{name}/" if is_resumable else prefix, is_resumable))
+            var_child_runnable_config.set(pauses.config_for(name, ensure_config()))
         return await run()
 
     def on_error(execution: ToolExecution, error: BaseException) -> str | None:
-        pauses = pauses_of(execution)
-        if pauses is not None and isinstance(error, GraphInterrupt):
-            pauses.note(execution.call_id, error)
+        asker = _asker.get()
+        if asker is not None and asker.token is execution.token and isinstance(error, GraphInterrupt):
+            asker.pauses.note(asker.name, error)
         return str(error) if isinstance(error, ToolException) else None
 
     scope.propagate(GraphBubbleUp)

@@ -17,11 +17,12 @@ from agents import Agent, RunContextWrapper, ToolApprovalItem
 from ... import Pending, Reject, ToolExecutionResult
 from .._conversation import Identity
 from .._frameworks import AnyScope, inner
-from .._gathering import State, Waiting
+from .._gathering import Arrival, State, Waiting
 from .._sending import Showing, read_call
 from .._turn import Turn
 
 _CANNOT_ASK = "nobody could be asked, as this agent cannot pause here. Make this call again, directly"
+_CANNOT_WAIT = "it has started, but this agent cannot pause here, so its result will not come"
 _PAUSE = "dsh-sched pause"
 
 
@@ -132,19 +133,23 @@ class RunnerTurn(Turn):
         self.pause.is_recorded |= self.note is not None and bool(self.note.entry.runs)
         Pause.write(context, self.pause)
 
-    def answers_instead_of_waiting(self, call_id: str, pending: Sequence[Pending]) -> dict[str, Any]:
+    def answers_brought(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
+        return self.answers_instead_of_waiting(arrival, pending)
+
+    def answers_instead_of_waiting(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
         """The SDK can pause only before a call, and shows only that call. An approval of it answers one question."""
-        call, shown = self.calls[call_id], self.pause.shown.setdefault(call_id, [])
+        call, shown = self.calls[arrival.call_id], self.pause.shown.setdefault(arrival.call_id, [])
+        is_saved = arrival.call_id in self.pause.calls  # Whether the user has a state from which it can be resumed.
         answers: dict[str, Any] = {}
         for item in pending:
-            is_own = item.call_id == call_id
+            is_own = arrival.is_subject_of(item)
             if item.kind == "unknown":
                 answers[item.id] = "fail"
-            elif item.kind == "approval" and is_own and call.is_approved and shown in ([], [item.id]):
+            elif item.kind != "approval":
+                if not (call.may_pause or is_saved):
+                    answers[item.id] = Reject(_CANNOT_WAIT)
+            elif is_own and call.is_approved and shown in ([], [item.id]):
                 answers[item.id], shown[:] = "allowed-once", [item.id]
             elif not (is_own and call.may_pause):
                 answers[item.id] = Reject(_CANNOT_ASK)
         return answers
-
-    def answers_brought(self, call_id: str, pending: Sequence[Pending]) -> dict[str, Any]:
-        return self.answers_instead_of_waiting(call_id, pending)

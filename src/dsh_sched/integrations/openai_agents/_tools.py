@@ -26,6 +26,7 @@ from agents import (
     ToolOutputImage,
     ToolOutputText,
     ToolsToFinalOutputResult,
+    UserError,
 )
 from agents.tool_context import ToolContext
 
@@ -224,6 +225,12 @@ class _Adapter:
             )
         else:
             answer = await running
+        if isinstance(answer, Waiting) and answer.pending:
+            waits = ", ".join(f"{item.id!r} ({item.reason})" for item in answer.pending)
+            raise UserError(
+                f"call {started.call_id!r} waits for {waits}, and the SDK cannot pause a call that it has invoked. "
+                "Resume the state that you saved again, once that is answered"
+            )
         if isinstance(answer, Waiting):
             return _BEHIND_A_PAUSE
         started.result = answer

@@ -16,13 +16,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from pydantic_ai import CustomEvent, RunContext
-from pydantic_ai.exceptions import UserError
+from pydantic_ai.exceptions import CallDeferred, UserError
 from pydantic_ai.messages import ModelResponse
 
 from ... import Activity, Pending, Reject
 from .._conversation import Identity, digest
 from .._frameworks import AnyScope, read_answers
-from .._gathering import State
+from .._gathering import Arrival, State
 from .._sending import Showing
 from .._turn import Turn
 
@@ -54,7 +54,7 @@ class AgentTurn(Turn):
         self.response = responses[-1] if responses else ModelResponse([])
         self.showing = Showing(is_openai=getattr(ctx.model, "system", None) == "openai")
         self.contexts: dict[str, RunContext[Any]] = {}
-        self.programs: set[str] = set()
+        self.deferrals: dict[str, CallDeferred] = {}  # Those that no store keeps, by call id.
         self.agent_loop = asyncio.get_running_loop()
         self._shown: set[str] = set()  # The pending ids that this very run has paused with, for its own handler.
         self._emitting: set[asyncio.Task[Any]] = set()
@@ -75,8 +75,9 @@ class AgentTurn(Turn):
         if self._emitting:
             await asyncio.wait(self._emitting)
 
-    def answers_brought(self, call_id: str, pending: Sequence[Pending]) -> dict[str, Any]:
+    def answers_brought(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
         assert self.note is not None
+        call_id = arrival.call_id
         ctx, entry, ids = self.contexts[call_id], self.note.entry, [item.id for item in pending]
         if not ctx.tool_call_approved:
             return {}
@@ -96,19 +97,20 @@ class AgentTurn(Turn):
             entry.asked_again += left
         return {id: "allowed-once" for id in approvals if id in covered}
 
-    def answers_instead_of_waiting(self, call_id: str, pending: Sequence[Pending]) -> dict[str, Any]:
+    def answers_instead_of_waiting(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
         assert self.note is not None
-        ctx, first_asked, ids = self.contexts[call_id], self.note.entry.first_asked, [item.id for item in pending]
-        if call_id in self.programs:  # An approval that was given for the program itself shows none of its calls.
-            first_asked.setdefault(call_id, [] if ctx.tool_call_approved else ids)
-        elif ids:
-            first_asked.setdefault(call_id, ids)
+        ctx, first_asked = self.contexts[arrival.call_id], self.note.entry.first_asked
+        ids = [item.id for item in pending]
+        if arrival.call_id not in first_asked and not ctx.tool_call_approved:
+            first_asked[arrival.call_id] = ids
+        elif not first_asked.get(arrival.call_id):  # An approval that is sent again has shown the call, and no more.
+            first_asked[arrival.call_id] = [item.id for item in pending if arrival.is_subject_of(item)]
         answers: dict[str, Any] = {}
         if self.response.run_id is None and ctx.tool_call_approved and not ctx.tool_call_metadata:
             for item in pending:
                 if item.kind == "unknown":
                     answers[item.id] = "fail"
-                elif item.kind == "approval" and item.id not in first_asked[call_id]:
+                elif item.kind == "approval" and item.id not in first_asked[arrival.call_id]:
                     answers[item.id] = Reject(_ASKS_ONCE)
         self._shown.update(() if answers else ids)
         return answers

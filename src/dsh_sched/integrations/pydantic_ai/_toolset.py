@@ -1,9 +1,9 @@
 """The toolset, and following a step's calls through pydantic-ai.
 
-pydantic-ai validates a turn's calls in order, and then gives each a task. The validation says which calls are coming.
-A wrapper or a hook may keep one from arriving, and tells a toolset nothing of that, so the step's `ToolManager` is
-made to say when it has done with each. A call that must wait raises ``ApprovalRequired``. On resuming, the approved
-calls come again, and the denied ones do not.
+pydantic-ai validates a turn's calls in order, and then gives each a task. The validation says which calls are coming. A
+wrapper or a hook may keep one from arriving, and tells a toolset nothing of that, so the step's `ToolManager` is made
+to say when it has done with each. A call that must wait raises ``ApprovalRequired`` or ``CallDeferred``. On resuming,
+the approved calls come again, and the denied ones do not.
 """
 
 import base64
@@ -16,16 +16,18 @@ from typing import Any, Generic, TypeVar
 from pydantic_ai import BinaryContent, DeferredToolRequests, RunContext, ToolDefinition, ToolReturn
 from pydantic_ai.exceptions import (
     ApprovalRequired,
+    CallDeferred,
     ModelRetry,
     RunCancelled,
     ToolFailed,
     ToolFailedError,
     ToolRetryError,
+    UserError,
 )
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
 from pydantic_ai.tool_manager import ToolManager
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
-from pydantic_core import SchemaValidator, core_schema
+from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
 from ... import (
     ContentBlock,
@@ -35,12 +37,14 @@ from ... import (
     ToolCall,
     ToolExecution,
     ToolExecutionResult,
+    Wait,
     validate_json_schema_value,
 )
 from ...providers._names import wire_name
 from .._frameworks import RUN_CODE, AnyScope, add_once, inner, on_loop, scope_chooser
 from .._gathering import State, Waiting
 from .._sending import Showing, offered_tools, prompt_of, read_call
+from .._turn import turn_in
 from ._agent_turn import AgentTurn, batch_id
 from ._gates import Gates, Label, Reached, current_gates, listing_for
 from ._requests import Request
@@ -48,6 +52,7 @@ from ._requests import Request
 _Deps = TypeVar("_Deps")
 # The pipeline checks the arguments, after policy and with its own words.
 _ANY_OBJECT = SchemaValidator(core_schema.dict_schema(core_schema.str_schema()))
+_PROPAGATED = "a propagated CallDeferred has aborted the calls beside it; the toolset defers a call without propagate"
 
 
 class Toolset(AbstractToolset[_Deps], Generic[_Deps]):
@@ -104,19 +109,25 @@ class Toolset(AbstractToolset[_Deps], Generic[_Deps]):
         turn.contexts[call.call_id] = ctx
         gates = None
         if call.name == RUN_CODE:
-            turn.programs.add(call.call_id)
             gates = Gates(turn)
             await gates.read(ctx.tool_manager)
         token = current_gates.set(gates)
         try:
             result = await turn.run(call)
+        except CallDeferred as error:
+            if any(error is other for other in turn.deferrals.values()):
+                raise UserError(_PROPAGATED) from error
+            turn.deferrals[call.call_id] = error
+            raise
         finally:
             current_gates.reset(token)
             await turn.flush_progress()
             if not step.follows(ctx.tool_manager):
                 turn.mark(call.call_id, State.GONE)
         if isinstance(result, Waiting):
-            raise ApprovalRequired({"pending": [item.to_json() for item in result.pending]})
+            raise _pause(call, result)
+        if call.call_id in turn.deferrals and result.is_error:  # With no store it cannot wait, but pydantic-ai can.
+            raise turn.deferrals.pop(call.call_id)
         return await _returned(result, ctx, turn.showing)
 
     def _tools_to_try(self, ctx: RunContext[_Deps], scope: Scope, gates: Gates) -> dict[str, ToolsetTool[_Deps]]:
@@ -162,7 +173,7 @@ class _Step:
         self._is_first = False
         self._managers: list[weakref.ref[ToolManager[Any]]] = []
         self._coming: dict[str, ToolCall] = {}
-        add_once(inner(scope), _show_own_words)
+        add_once(inner(scope), _add_listeners)
 
     async def turn_for(self, ctx: RunContext[Any]) -> AgentTurn:
         if self._turn is None:
@@ -201,7 +212,9 @@ class _Step:
         if self.scope.store is not None and outcomes and self._run.resumed is None:
             turn = AgentTurn(self.scope, self._ctx, was_paused=True, follows=None)
             await turn.conclude()
-            self._run.resumed = turn if "denied" in outcomes else None
+            is_recorded = turn.note is not None and bool(turn.note.entry.runs)
+            if "denied" in outcomes or (is_recorded and self._ctx.prompt is None):  # Else the user has moved on.
+                self._run.resumed = turn
 
     async def _number_in_request(self, turn: AgentTurn, ctx: RunContext[Any]) -> None:
         run = self._run
@@ -275,11 +288,26 @@ _steps: weakref.WeakValueDictionary[tuple[object, ...], _Step] = weakref.WeakVal
 _runs: weakref.WeakValueDictionary[tuple[object, ...], _Run] = weakref.WeakValueDictionary()
 
 
-def _show_own_words(scope: Scope) -> None:
-    def words(execution: ToolExecution, error: BaseException) -> str | None:
+def _add_listeners(scope: Scope) -> None:
+    def on_error(execution: ToolExecution, error: BaseException) -> str | Wait | None:
+        turn = turn_in(scope)
+        if isinstance(error, CallDeferred) and isinstance(turn, AgentTurn):
+            if execution.parent is None and turn.note is None:
+                turn.deferrals[execution.call_id] = error
+            data = to_jsonable_python(error.metadata, serialize_unknown=True)
+            return Wait("its result comes from outside the run", data=data)
         return error.message if isinstance(error, (ModelRetry, ToolFailed)) else None
 
-    scope.on("tools/error", words)
+    scope.on("tools/error", on_error)
+
+
+def _pause(call: ToolCall, waiting: Waiting) -> Exception:
+    """A call that waits for its own value is deferred. Any other must be approved, so that it comes again."""
+    metadata = {"pending": [item.to_json() for item in waiting.pending]}
+    match metadata["pending"]:
+        case [{"kind": "input", "call_id": call.call_id, "name": call.name, "data": data}]:
+            return CallDeferred({**data, **metadata} if isinstance(data, dict) else metadata)
+    return ApprovalRequired(metadata)
 
 
 def _outcomes_of_last_turn(messages: Sequence[ModelMessage], run_id: str | None) -> list[str]:
