@@ -1,5 +1,6 @@
 """``run --run-id``, ``runs`` and ``resume``, each in a process of its own."""
 
+import datetime
 import json
 import pathlib
 import shlex
@@ -14,7 +15,7 @@ from dsh_sched.store import open_store
 TOOLS = """
     import os
     import anyio
-    from dsh_sched import tool
+    from dsh_sched import Wait, tool
 
     def note(line):
         with open("effects", "a") as file:
@@ -29,6 +30,11 @@ TOOLS = """
     async def pay(amount: int, card: str = "", memo: str = "") -> str:
         note(f"pay {amount}")
         return f"paid {amount}"
+
+    @tool(is_concurrency_safe=True)
+    async def ask(question: str) -> int:
+        note("ask")
+        raise Wait(question, data={"unit": "kg\\x1b"}, expires_in=3600)
 
     @tool
     async def ship(hang: bool = False, label: str = "") -> str:
@@ -154,6 +160,48 @@ def test_a_call_that_a_crash_cut_off_waits_for_a_decision(dsh, write, flags, ans
     assert effects() == ["ship"] * runs
 
 
+def test_a_call_that_waits_for_input_takes_it_by_flag_by_the_answer_command_or_at_the_terminal(
+    dsh, on_terminal, suspend, flags
+):
+    ids = suspend(*(call("ask", question=f"weight {number}?") for number in range(5)))
+    listing = dsh("runs", *STORE).stdout
+    assert (
+        '? ask waits for input: weight 0?\n  │ question: "weight 0?"\n  data: {"unit": "kg\\u001b"}\n  exp' in listing
+    )
+    assert f"  --resolve {ids[0]} JSON, or --reject" in listing
+    assert dsh("resume", "r", "--resolve", ids[0], '"heavy"', *flags).returncode == 2
+    assert dsh("resume", "r", "--resolve", ids[0], "7", "--reject", ids[1], *flags).returncode == 3
+    assert main(["answer", "--resolve", ids[2], "8", *STORE]) == 0
+    terminal = on_terminal("resume", "r", "--json", *flags, stdout=subprocess.PIPE)
+    for asked, keys in [("weight", "nine\n"), ("nine", "9\n"), ("9\n.*weight", "reject\n")]:
+        terminal.expect(rf"(?s){asked}.*\[JSON/reject/Later\] $")
+        terminal.type(keys)
+    assert terminal.finish() == 1
+    values = [result.get("value") for result in json.load(terminal.process.stdout)["results"]]
+    assert (values[:3], set(values[3:])) == ([7, None, 8], {9, None})
+    assert effects() == ["ask"] * 5
+
+
+def test_a_call_whose_tool_is_gone_stays_blocked_until_the_tool_is_back(dsh, write, suspend, flags):
+    (pending,) = suspend(call("pay", amount=1))
+    write("t.py", TOOLS.replace("def pay", "def remit"))
+    write("dsh.toml", "permissions.ask = ['pay*']")
+    blocked = dsh("resume", "r", "--allow", pending, *flags)
+    assert blocked.returncode == 3 and "? pay cannot go on: " in blocked.stderr
+    write("t.py", TOOLS)
+    write("dsh.toml", "permissions.ask = ['pay']")
+    assert (dsh("resume", "r", *flags).returncode, effects()) == (0, ["pay 1"])
+
+
+def test_a_purge_that_keeps_a_run_keeps_the_flags_that_it_needs(dsh, suspend, flags, capsys):
+    first, _ = suspend(call("pay", amount=1), call("pay", amount=2))
+    before = datetime.datetime.now().isoformat()
+    assert dsh("resume", "r", "--allow", first, *flags).returncode == 3
+    assert main(["purge", "--before", before, *STORE]) == 0
+    assert main(["resume", "r", *STORE]) == 2
+    assert "which it still needs" in capsys.readouterr().err
+
+
 def test_after_a_crash_the_question_still_shows_long_arguments_whole(dsh, on_terminal, write, flags):
     assert dsh("run", write("b.json", [call("ship", label="x" * 5000)]), "--run-id", "r", *flags).returncode == 9
     terminal = on_terminal("resume", "r", *flags)
@@ -250,6 +298,6 @@ def test_the_config_can_name_the_store_and_the_root_does_not_change_with_the_cur
 def test_the_flags_are_a_stored_format_with_a_version(suspend, capsys, stored, shown):
     suspend(call("pay", amount=1))
     with open_store("runs.db") as store:
-        store.hold('["command"]', "r", create=False).append([], stored)
+        store.hold('["command"]', "r", create=True).append([], stored)  # This is where 0.1.0 kept them.
     main(["runs", *STORE])
     assert shown in "".join(capsys.readouterr())

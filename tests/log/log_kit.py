@@ -172,7 +172,6 @@ def write_suspended_run(path, *, names_items=False):
     agent = {"agent": "clerk"}
     if names_items:
         agent["path"], item = ["acme", "clerk"], {"pendingId": "p-1", "kind": "approval", "askedAt": 1}
-        first[3][2]["pendingId"] = "p-1"
         first.insert(4, (1, "pending/opened", {"uid": "x-2", **item}))
         answer = {"answer": "allowed-once", "by": "<b>kim</b>", "answeredAt": 110}
         second.insert(2, (86_400, "pending/answered", {"uid": "y-2", **item, **answer}))

@@ -114,7 +114,11 @@ def test_show_keeps_the_end_of_a_long_error(path):
 async def test_show_names_the_agent_of_a_sub_call_where_it_changes(path, autojump_clock):
     await write_delegation(path)
     headings = [line.strip() for line in show(path).splitlines() if "✓" in line]
-    assert headings == ["✓ a  delegate  2.0 s", "✓ c1  echo  agent reader  1.0 s", "✓ c1  echo  agent writer  1.0 s"]
+    assert headings == [
+        "✓ a  delegate  2.0 s",
+        "✓ c1  echo  agent main/reader  1.0 s",
+        "✓ c1  echo  agent main/writer  1.0 s",
+    ]
 
 
 def test_show_draws_a_suspension_and_its_resumption(path):
@@ -228,6 +232,6 @@ async def test_a_real_durable_run_shows_as_suspended_and_then_resumed(path, auto
         batch = await clerk.run_batch([call("a", "gated", answer=""), call("b", "alone")], run_id="chat-7")
         await clerk.resume("chat-7", {batch.pending[0].id: "allowed-once"})
     assert [line.split("  ")[0] for line in show(path).splitlines() if line[:1].strip()] == [
-        *("Batch, agent clerk, run chat-7", "‖ a", "‖ b"),
-        *("Batch, agent clerk, run chat-7, resumed", "✓ a", "✓ b"),
+        *("Batch, agent main/clerk, run chat-7", "‖ a", "‖ b"),
+        *("Batch, agent main/clerk, run chat-7, resumed", "✓ a", "✓ b"),
     ]

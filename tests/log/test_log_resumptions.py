@@ -5,8 +5,9 @@ import json
 import re
 
 import pytest
+import trio
 
-from dsh_sched import ToolRunContext, tool
+from dsh_sched import Ask, Resolve, ToolRunContext, Wait, tool
 from dsh_sched.cli import main
 from dsh_sched.log import FileLog, read_log
 from dsh_sched.store import MemoryStore
@@ -93,6 +94,60 @@ def test_runs_that_a_log_cannot_tell_apart_are_not_joined(path, tmp_path, draw):
     write_suspended_run(path)
     other = rewrite(path, tmp_path / "other", of_another_tenant)
     assert [row["status"] for row in draw(path, other)["calls"]] == ["SUSPENDED"] * 4 + ["ok"] * 2
+
+
+async def test_tenants_with_the_same_names_and_ids_each_get_their_own_answer_and_its_author(tmp_path, draw):
+    store = MemoryStore()
+    for worker in range(3):
+        async with open_agent(tmp_path / f"worker-{worker}.jsonl", store=store) as root:
+            for tenant in ("acme", "globex"):
+                chat = root.agent(tenant).agent("chat", approver=later)
+                batch = await chat.run_batch([call("a", "gated", answer=""), call("b")], run_id="r")
+                if worker == 1:
+                    await root.answer(batch.pending[0].id, "rejected", by=f"clerk of {tenant}")
+    data = draw(*tmp_path.glob("worker-*"))
+    assert [batch["agent"] for batch in data["batches"]] == ["main/acme/chat", "main/globex/chat"]
+    assert [(row["status"], [question["by"] for question in row["questions"]]) for row in data["calls"]] == [
+        ("NOT_APPROVED", ["clerk of acme"]),
+        ("ok", []),
+        ("NOT_APPROVED", ["clerk of globex"]),
+        ("ok", []),
+    ]
+
+
+async def test_each_kind_of_wait_is_told_on_its_calls_row_also_beneath_a_sub_agent(path, draw):
+    @tool
+    async def export() -> str:
+        """Start a job."""
+        raise Wait("the export is running")
+
+    @tool(resumable=True)
+    async def delegate(ctx: ToolRunContext) -> None:
+        """Make three calls, all with one id."""
+        for name in ("export", "alone", "echo"):
+            await ctx.scope.execute(call("same", name), parent=ctx.token)
+
+    async def policy(execution, next):
+        return Ask("in a hurry", expires_in=0.01) if execution.name == "alone" else await next()
+
+    async with open_agent(path, store=MemoryStore()) as root:
+        clerk = root.agent("clerk", approver=later)
+        clerk.register(export)
+        clerk.register(delegate)
+        clerk.on("tools/pre-execute", policy)
+        batch = await clerk.run_batch([call("a", "delegate")], run_id="r")
+        assert stories(draw(path)) == [("a", "SUSPENDED"), ("same", "SUSPENDED", "Waiting for input")]
+        await clerk.resume("r", {batch.pending[0].id: Resolve("done")})
+        await trio.sleep(0.02)
+        await clerk.resume("r")
+    assert [
+        (status, *(re.sub(r"[\d.]+ m?s ", "", line) for line in lines)) for _, status, *lines in stories(draw(path))
+    ] == [
+        ("ok",),
+        ("ok", "Waited for input: resolved"),
+        ("EXPIRED", "Waited for approval: expired"),
+        ("ok",),
+    ]
 
 
 async def test_a_run_id_that_is_used_again_is_another_run(path, draw, autojump_clock):

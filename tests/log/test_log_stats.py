@@ -58,7 +58,11 @@ def test_the_table_lines_up_and_keeps_names_from_acting_on_a_terminal(path, stat
 async def test_a_sub_agents_calls_count_as_its_own(path, stats, autojump_clock):
     await write_delegation(path)
     agents = stats(path, "--json")["agents"]
-    assert [(agent["name"], agent["calls"]) for agent in agents] == [("main", 1), ("reader", 1), ("writer", 1)]
+    assert [(agent["name"], agent["calls"]) for agent in agents] == [
+        ("main", 1),
+        ("main/reader", 1),
+        ("main/writer", 1),
+    ]
 
 
 def test_suspended_and_open_calls_are_not_failures(path, stats):

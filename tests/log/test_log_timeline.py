@@ -86,8 +86,8 @@ async def test_agents_that_run_side_by_side_get_a_group_each_with_its_own_abort(
         ("y1", 1, "ABORTED"),
     ]
     assert [(batch["agent"], batch["abort"]) for batch in data["batches"]] == [
-        ("x", None),
-        ("y", pytest.approx(3000, abs=0.01)),
+        ("main/x", None),
+        ("main/y", pytest.approx(3000, abs=0.01)),
     ]
 
 

@@ -9,7 +9,7 @@ from dsh_sched import __version__
 from dsh_sched.log import LogError
 from dsh_sched.store import RunBusyError, StoreError
 
-from . import doctor, log, login, resume, run, runs, serve, stress, tools
+from . import answer, doctor, log, login, purge, resume, run, runs, serve, stress, tools
 from .errors import InputError, complain
 
 __all__ = ["main"]
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, runs, resume, tools, doctor, log, stress, serve, login):
+    for command in (run, resume, runs, answer, purge, tools, doctor, log, stress, serve, login):
         command.add_parser(subparsers)
     args = parser.parse_args(argv)
     try:

@@ -1,19 +1,21 @@
-"""Asks the person at the terminal whether a call may run, or run again."""
+"""Asks the person at the terminal whether a call may run, whether to run it again, or for its value."""
 
 import contextlib
+import datetime
 import json
 import os
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TextIO, TypeVar
+from typing import Any, Literal, TextIO, TypeAlias, TypeVar
 
 import trio
 
-from dsh_sched import Answers, ApprovalOutcome, ApprovalRequest, Pending
+from dsh_sched import Answers, ApprovalOutcome, ApprovalRequest, Pending, Resolve
 
 from .escaping import escape, one_line
 
 _T = TypeVar("_T")
+_Reader: TypeAlias = Callable[[str], _T | None]  # Gives the answer that a line stands for, if it stands for one.
 
 _END = "\x04"  # Stands for Ctrl-D among the answers.
 _YES_OR_NO: dict[str, Literal["allowed-once", "rejected"]] = {
@@ -25,6 +27,12 @@ _YES_OR_NO: dict[str, Literal["allowed-once", "rejected"]] = {
 }
 _RETRY_OR_FAIL: dict[str, Literal["retry", "fail"]] = {"r": "retry", "retry": "retry", "f": "fail", "fail": "fail"}
 _LATER: dict[str, Literal["deferred"]] = {"l": "deferred", "later": "deferred", _END: "deferred"}
+_PROBLEMS = {
+    "approval": "needs approval",
+    "unknown": "started, and may have had effects",
+    "input": "waits for input",
+    "blocked": "cannot go on",
+}
 _DURABLE_PROMPT = "Allow {}? [y/N/later] "
 
 
@@ -44,34 +52,37 @@ class TerminalApprover:
 
     async def __call__(self, request: ApprovalRequest) -> ApprovalOutcome:
         execution = request.execution
-        reason = request.display_reason or request.reason
-        if reason is not None and not isinstance(reason, str):
-            reason = reason["en"]
+        reason = _reason_of(request)
         text = _describe(execution.name, "needs approval", reason, execution.masked_arguments)
         answers: Mapping[str, ApprovalOutcome]
         if self._can_defer:
             answers = {**_YES_OR_NO, **_LATER}
-            return await self._ask(text, _DURABLE_PROMPT.format(one_line(execution.name)), answers) or "deferred"
+            return (
+                await self._ask(text, _DURABLE_PROMPT.format(one_line(execution.name)), _one_of(answers)) or "deferred"
+            )
         answers = {**_YES_OR_NO, _END: "cancelled"}
-        return await self._ask(text, f"Allow {one_line(execution.name)}? [y/N] ", answers) or "unavailable"
+        return await self._ask(text, f"Allow {one_line(execution.name)}? [y/N] ", _one_of(answers)) or "unavailable"
 
     async def answer(self, pending: Sequence[Pending]) -> Answers:
-        """What is put off is left out."""
-        answers = {}
+        """What is put off is left out, and so is a blocked call, which the resumption tries again by itself."""
+        answers: dict[str, Any] = {}
         for item in pending:
-            choices: Mapping[str, Literal["allowed-once", "rejected", "retry", "fail", "deferred"]]
+            read: _Reader[Any]
             if item.kind == "approval":
-                prompt = _DURABLE_PROMPT.format(one_line(item.name))
-                choices = {**_YES_OR_NO, **_LATER}
-            else:
+                prompt, read = _DURABLE_PROMPT.format(one_line(item.name)), _one_of({**_YES_OR_NO, **_LATER})
+            elif item.kind == "unknown":
                 prompt = "Run it again, or fail it? [retry/fail/Later] "
-                choices = {**_RETRY_OR_FAIL, **_LATER, "": "deferred"}
-            answer = await self._ask(describe_pending(item), prompt, choices)
+                read = _one_of({**_RETRY_OR_FAIL, **_LATER, "": "deferred"})
+            elif item.kind == "input":
+                prompt, read = 'Its value, as JSON such as "text" or 3? [JSON/reject/Later] ', _read_value
+            else:
+                continue
+            answer = await self._ask(describe_pending(item), prompt, read)
             if answer is not None and answer != "deferred":
                 answers[item.id] = answer
         return answers
 
-    async def _ask(self, text: str, prompt: str, answers: Mapping[str, _T]) -> _T | None:
+    async def _ask(self, text: str, prompt: str, read: _Reader[_T]) -> _T | None:
         """Gives ``None`` if there is no terminal to ask on."""
         async with self._turn:
             try:
@@ -80,17 +91,40 @@ class TerminalApprover:
                     if os.tcgetpgrp(terminal.fileno()) != os.getpgrp():
                         return None
                     with self._quiet():
-                        return await _ask_on(terminal, text, prompt, answers)
+                        return await _ask_on(terminal, text, prompt, read)
             except OSError:
                 return None
 
 
 def describe_pending(item: Pending) -> str:
-    problem = "needs approval" if item.kind == "approval" else "started, and may have had effects"
-    return _describe(item.name, problem, item.reason if item.kind == "approval" else None, item.arguments)
+    reason = None if item.kind == "unknown" else _reason_of(item)
+    lines = [_describe(item.name, _PROBLEMS[item.kind], reason, item.arguments or {})]
+    if item.arguments is None:
+        lines.append("  its arguments are too long to list until the run is resumed")
+    if item.data is not None:
+        lines.append(f"  data: {escape(json.dumps(item.to_json()['data'], ensure_ascii=False))}")
+    if item.expires_at is not None:
+        lines.append(f"  expires at {datetime.datetime.fromtimestamp(item.expires_at):%Y-%m-%d %H:%M:%S}")
+    return "\n".join(lines)
 
 
-async def _ask_on(terminal: TextIO, text: str, prompt: str, answers: Mapping[str, _T]) -> _T:
+def _reason_of(question: ApprovalRequest | Pending) -> str | None:
+    reason = question.display_reason or question.reason
+    return reason if reason is None or isinstance(reason, str) else reason["en"]
+
+
+def _one_of(words: Mapping[str, _T]) -> _Reader[_T]:
+    return lambda typed: words.get(typed.lower())
+
+
+def _read_value(typed: str) -> Resolve | str | None:
+    try:
+        return Resolve(json.loads(typed))
+    except (ValueError, RecursionError):
+        return _one_of({**_LATER, "": "deferred", "reject": "rejected"})(typed)
+
+
+async def _ask_on(terminal: TextIO, text: str, prompt: str, read: _Reader[_T]) -> _T:
     import termios
 
     keyboard = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
@@ -105,9 +139,9 @@ async def _ask_on(terminal: TextIO, text: str, prompt: str, answers: Mapping[str
             finally:
                 if not line.endswith(b"\n"):
                     print(file=terminal, flush=True)
-            typed = line.decode(errors="replace").strip().lower() if line.endswith(b"\n") else _END
-            if typed in answers:
-                return answers[typed]
+            typed = line.decode(errors="replace").strip() if line.endswith(b"\n") else _END
+            if (answer := read(typed)) is not None:
+                return answer
     finally:
         os.close(keyboard)
 
@@ -130,5 +164,5 @@ def _describe(tool: str, problem: str, reason: str | None, arguments: Any) -> st
         else f"{name}: {json.dumps(value, ensure_ascii=False)}"
         for name, value in named.items()
     ]
-    heading = f"? {one_line(tool)} {problem}" + (f": {one_line(reason, 400)}" if reason else "")
+    heading = f"? {one_line(tool)} {problem}" + (f": {one_line(reason, 4_000)}" if reason else "")
     return "\n".join([heading, *(f"  │ {line}" for entry in lines for line in escape(entry).split("\n"))])

@@ -37,7 +37,7 @@ def make_display(args: argparse.Namespace, output: TextIO, *, bare: bool) -> "Di
 
 @contextlib.contextmanager
 def refusals_as_input_errors() -> Iterator[None]:
-    """The library raises these for an unknown run, other calls under its id, or a wrong answer."""
+    """The library raises these for an unknown run, other calls under its id, or a wrong or late answer."""
     try:
         yield
     except (LookupError, ValueError) as error:

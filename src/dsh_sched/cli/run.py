@@ -12,7 +12,7 @@ from .approval import TerminalApprover
 from .batches import Durable, make_display, refusals_as_input_errors, run_and_report
 from .errors import InputError
 from .inputs import Work, read_work
-from .runs import ENDED, list_runs
+from .runs import ENDED, own_runs
 from .session import add_session_flags, open_session
 from .stored import Beginning, Runs, add_store_flag, open_runs
 from .streams import reserved_stdout
@@ -55,7 +55,7 @@ def _handle(args: argparse.Namespace) -> int:
 
 
 async def _is_unfinished(runs: Runs, run_id: str) -> bool:
-    return any(run.run_id == run_id and run.state not in ENDED for run in await list_runs(runs))
+    return any(run.run_id == run_id and run.state not in ENDED for run in await own_runs(runs))
 
 
 async def _run(args: argparse.Namespace, work: Work, runs: Runs | None, output: TextIO) -> int:

@@ -22,9 +22,16 @@ from .approval import describe_pending
 from .config import is_url, read_config
 from .errors import InputError
 from .escaping import escape, one_line
-from .session import SWITCHES
+from .session import AGENT, SWITCHES
 
-_SCOPE = '["command"]'
+_SCOPE = json.dumps(["command", AGENT])  # As a note of the runs' own agent, it is purged only when they are.
+_RELEASED_SCOPE = '["command"]'
+_ANSWER_FLAGS = {
+    "approval": "--allow {}, or --reject",
+    "unknown": "--retry {}, or --fail, or --resolve",
+    "input": "--resolve {} JSON, or --reject",
+    "blocked": "--reject {}, or resume the run where it can go on",
+}
 _VERSION = 1
 
 
@@ -68,12 +75,13 @@ class Runs:
 
     def note_beginning(self, run_id: str, beginning: Beginning) -> None:
         data = {"version": _VERSION, "flags": beginning.flags, "isProgram": beginning.is_program}
-        hold = self.store.hold(_SCOPE, run_id, create=True)
-        assert hold is not None
-        try:
-            hold.append([], json.dumps(data).encode())
-        finally:
-            hold.release()
+        self._keep_note(run_id, json.dumps(data).encode())
+
+    def migrate(self) -> None:
+        """Move the notes that 0.1.0 kept under no agent. Each is copied before it is deleted."""
+        for note in self.store.summaries(_RELEASED_SCOPE):
+            self._keep_note(note.name, note.summary)
+            self._delete_note(_RELEASED_SCOPE, note.name)
 
     def check_flags(self, run_id: str, args: argparse.Namespace, *, has_root: bool) -> Beginning:
         """Refuse to go on without a flag that the run began with. Returns the flags as they are now."""
@@ -86,9 +94,7 @@ class Runs:
         return now
 
     def forget_beginning(self, run_id: str) -> None:
-        hold = self.store.hold(_SCOPE, run_id, create=False)
-        if hold is not None:
-            hold.delete()
+        self._delete_note(_SCOPE, run_id)
 
     def resume_command(self, run_id: str, beginning: Beginning | None) -> str:
         store = "URL" if is_url(self._target) else _short(os.path.abspath(self._target))  # A URL may have a password.
@@ -98,6 +104,25 @@ class Runs:
                 words += map(_short, flag)
         words = [*words, "--", run_id] if run_id.startswith("-") else [run_id, *words]
         return escape(shlex.join(["dsh-sched", "resume", *words])).replace("\n", "\\n")
+
+    def _keep_note(self, run_id: str, note: bytes) -> None:
+        hold = self.store.hold(_SCOPE, run_id, create=True)
+        assert hold is not None
+        try:
+            hold.append([], note)
+        finally:
+            hold.release()
+
+    def _delete_note(self, scope: str, run_id: str) -> None:
+        hold = self.store.hold(scope, run_id, create=False)
+        if hold is not None:
+            hold.delete()
+
+
+def add_store_flags(parser: argparse.ArgumentParser) -> None:
+    """For a command that runs no tools, and so has no ``--config`` among its other flags."""
+    add_store_flag(parser)
+    parser.add_argument("--config", metavar="dsh.toml", help="take the store from this file")
 
 
 def add_store_flag(parser: argparse.ArgumentParser) -> None:
@@ -116,17 +141,15 @@ def open_runs(args: argparse.Namespace, *, create: bool) -> Iterator[Runs]:
     if not (create or is_url(target) or os.path.exists(target)):
         raise InputError("there is no store at that path")  # Unnamed, as it may be a mistyped URL with a password.
     with open_store(target) as store:
-        yield Runs(store, target)
+        runs = Runs(store, target)
+        runs.migrate()
+        yield runs
 
 
 def pending_lines(pending: Sequence[Pending]) -> Iterator[str]:
     for item in pending:
         yield describe_pending(item)
-        pending_id = one_line(item.id)
-        if item.kind == "approval":
-            yield f"  --allow {pending_id}, or --reject"
-        else:
-            yield f"  --retry {pending_id}, or --fail, or --resolve"
+        yield "  " + _ANSWER_FLAGS[item.kind].format(one_line(item.id))
 
 
 def _short(word: str) -> str:

@@ -19,7 +19,7 @@ _STARTS = ("tool/call", "tool/ptc-dispatch-start")
 _RESULTS = ("tool/result", "tool/ptc-dispatch")
 _KNOWN = {"tool/requested", "approval/asked", "approval/decided", "batch/aborted", *_STARTS, *_RESULTS}
 _KNOWN |= {"pending/opened", "pending/answered", "log/rotated", "log/continued"}
-_REFUSALS = ("rejected", "cancelled", "unavailable")
+_REFUSALS = ("rejected", "cancelled", "unavailable", "expired")
 
 
 class _Error(msgspec.Struct):
@@ -139,7 +139,7 @@ class _Replay:
             call.advance(self._time, "approval")
         elif data.outcome == "deferred":
             call.progress = "in approval"
-            if data.pending_id is None:  # Otherwise the item has an event of its own.
+            if call.batch.path is None:  # A log that has paths also has an event for the item.
                 call.note(Question(None, "approval", self._time))
             call.advance(self._time, "suspended")
         else:

@@ -164,7 +164,8 @@ function callRow(call) {
   }
   const name = element("span", "name", element("b", "", call.name));
   if (call.parent && call.batch.agent !== call.parent.batch.agent) {
-    name.append(element("small", "agent", call.batch.agent ?? "root scope"));
+    const above = call.batch.agent?.startsWith(`${call.parent.batch.agent}/`) ? `${call.parent.batch.agent}/` : "";
+    name.append(element("small", "agent", call.batch.agent?.replace(above, "") ?? "root scope"));
   }
   name.append(element("small", "", call.id), source("small", "", call.arguments?.slice(0, 120)));
   const questions = call.questions.map((question) => element("p", "question", element("span", "", ...told(question))));

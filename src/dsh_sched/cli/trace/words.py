@@ -3,7 +3,12 @@
 from ..escaping import one_line
 from .calls import LoggedCall, Question
 
-_AWAITED = {"approval": "approval", "unknown": "a decision on its unknown outcome", "input": "input"}
+_AWAITED = {
+    "approval": "approval",
+    "unknown": "a decision on its unknown outcome",
+    "input": "input",
+    "blocked": "a worker that can run it",
+}
 _ANSWERS = {"allowed-once": "allowed once", "retry": "run again", "fail": "failed"}
 _LARGE_UNITS = ((172_800, 86_400, "days"), (7_200, 3_600, "h"), (600, 60, "min"))  # From, seconds in one, name.
 
