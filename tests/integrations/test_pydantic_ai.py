@@ -14,7 +14,7 @@ from integrations.framework_kit import Ledger, PydanticAI, call, picture, progra
 
 # isort: split
 from pydantic_ai import Agent, CallDeferred, FunctionToolResultEvent, ModelRetry, ToolApproved, UserError
-from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks
+from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks, PrepareTools
 from pydantic_ai.toolsets import CombinedToolset
 from pydantic_ai.ui.vercel_ai import VercelAIAdapter
 
@@ -231,7 +231,7 @@ async def test_a_programs_call_is_asked_about_if_the_toolset_wants_approval(runt
 
 
 @pytest.mark.parametrize("is_overruled", [False, True])
-@pytest.mark.parametrize("gate", ["filtered", "hook", "approval_required"])
+@pytest.mark.parametrize("gate", ["filtered", "capability", "hook", "approval_required"])
 async def test_a_program_cannot_get_round_a_filter_or_a_hook(tmp_path, gate, is_overruled):
     async def refuse(ctx, *, call, tool_def, args):
         if tool_def.name == "add":
@@ -248,12 +248,14 @@ async def test_a_program_cannot_get_round_a_filter_or_a_hook(tmp_path, gate, is_
         driver = PydanticAI(runtime, [[program(ADDS)]], tmp_path)
         if gate == "hook":
             driver.capabilities = [Hooks(before_tool_execute=refuse)]
+        elif gate == "capability":
+            driver.capabilities = [PrepareTools(lambda ctx, tools: [each for each in tools if each.name != "add"])]
         elif gate == "filtered":
             driver.wrap = lambda toolset: toolset.filtered(lambda ctx, tool: tool.name != "add")
         else:
             driver.wrap = lambda toolset: toolset.approval_required(lambda ctx, tool, args: tool.name == "add")
         answer = (await driver.run()).answers["p"]
-    words = {"filtered": "not available", "hook": "not that", "approval_required": "approval"}[gate]
+    words = {"hook": "not that", "approval_required": "approval"}.get(gate, "not available")
     assert (ledger.effects, words in answer) == (["free"], True), answer
 
 

@@ -57,13 +57,13 @@ class Label:
 
 
 class Gates:
-    """The gates that one program runs under. ``listed`` has the names of the tools that were put to them."""
+    """The gates that one program runs under. A tool that the wrappers do not list again is taken as filtered out."""
 
     def __init__(self, turn: AgentTurn) -> None:
         self.turn = turn
-        self.listed: set[str] = set()
         self.passed: set[str] = set()  # These two are by uid.
         self.asked: set[str] = set()
+        self._listed: set[str] = set()  # The tools that were put to the gates.
         self._manager: ToolManager[Any] | None = None
         self._names: dict[str, list[str]] = {}  # What the agent calls each tool that its filters let through.
         add_once(turn.scope, _add_listeners)
@@ -71,6 +71,7 @@ class Gates:
     async def read(self, manager: ToolManager[Any] | None) -> None:
         if manager is None or manager.ctx is None:  # The toolset is used by itself, with nothing round it.
             return
+        self._listed = {schema.name for schema in self.turn.scope.schemas()}
         token = listing_for.set(self)
         try:
             tools = await manager.toolset.get_tools(manager.ctx)
@@ -84,7 +85,7 @@ class Gates:
     async def decide(self, execution: ToolExecution, *, is_approved: bool) -> PreToolDecision:
         """A tool that the agent has under several names may be called if any of them lets the call through."""
         decision: PreToolDecision = Deny(f"tool {execution.name!r} is not available to this agent")
-        if execution.name not in self.listed or not isinstance(execution.arguments, dict):
+        if execution.name not in self._listed or not isinstance(execution.arguments, dict):
             return Allow()
         for name in self._names.get(execution.name, ()):
             call = ToolCallPart(name, json.loads(json.dumps(execution.arguments)), execution.call_id)

@@ -131,8 +131,9 @@ class Toolset(AbstractToolset[_Deps], Generic[_Deps]):
         return await _returned(result, ctx, turn.showing)
 
     def _tools_to_try(self, ctx: RunContext[_Deps], scope: Scope, gates: Gates) -> dict[str, ToolsetTool[_Deps]]:
-        schemas = scope.schemas() if scope.path == gates.turn.scope.path else []
-        gates.listed.update(schema.name for schema in schemas)
+        """``scope_for`` may make a new agent each time, so an agent is known by its path."""
+        own = gates.turn.scope
+        schemas = own.schemas() if scope is own or scope.path == own.path != () else []
         return {
             wire_name(each.name): self._tool(
                 ctx, wire_name(each.name), each.description, each.parameters, Label(each.name)
