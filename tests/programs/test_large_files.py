@@ -211,14 +211,14 @@ async def test_a_session_is_not_rebuilt_on_a_large_file_whose_content_has_change
             file.write(byte)
         os.utime(root / "data/big", ns=(status.st_atime_ns, status.st_mtime_ns))
 
-    async with open_bench(sandbox=SandboxConfig(max_sessions=1)) as bench:
+    async with open_bench(mode="ptc", sandbox=SandboxConfig(max_sessions=1)) as bench:
         first, second = (equip(bench.scope.agent(name, session=True), root) for name in "ab")
         await first.execute(program("line = open('data/big').readline()[:3]"))
         await second.execute(program("pass"))
         begin_with(b"9")
         assert "'data/big' cannot be read as it was then" in (await first.execute(program("return line"))).text
         begin_with(b"0")
-        assert (await first.execute(program("return line"))).text == "000"
+        assert await first.session.get("line") == "000"
 
 
 @pytest.mark.parametrize("changes", [False, True])

@@ -17,7 +17,11 @@ from dsh_sched.workspace import workspace_tools
 from programs.bench import kind_of, linux_only, open_bench, program, samples, shared
 from programs.comparison import PACKAGES, differences
 
-QUICK = {title: source for title, source in samples("packages.txt").items() if title.endswith("(quick)")}
+QUICK = {
+    title: source
+    for title, source in (samples("packages.txt") | samples("notebooks.txt")).items()
+    if title.endswith("(quick)")
+}
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,7 @@ from .. import Scope, TextBlock, ToolCall, ToolExecutionFailure, ToolExecutionRe
 from ._config import DESCRIPTION_CHARS
 from ._exchanges import Exchanges, ask_client
 from ._listing import Listing, complete_arguments
+from ._resources import Resources
 from ._spans import keep_words_out_of_span
 from ._tasks import open_task_group, ungrouped
 from ._text import encodable
@@ -41,6 +42,9 @@ async def _answer(scope: Scope, listing: Listing, incoming: Any, outgoing: Any) 
     async with open_task_group() as lifetime, scope.open_batch(ordered=False) as batch, open_task_group() as tasks:
         exchanges = Exchanges(batch, tasks.start_soon, lifetime.cancel_scope.cancel)
         scope.on("tools/activity", exchanges.on_activity)
+        reader = scope.agent("resources")  # It is closed with the scope.
+        reader.present_as("native")
+        resources = Resources(reader)
 
         async def call_tool(
             request: ServerRequestContext[Any], params: types.CallToolRequestParams
@@ -55,13 +59,17 @@ async def _answer(scope: Scope, listing: Listing, incoming: Any, outgoing: Any) 
                 step = await exchanges.resume(request, params.request_state, params.input_responses or {})
             if name is None and isinstance(step, ToolExecutionFailure):
                 raise _unknown_tool(params.name, step)
-            return step if isinstance(step, types.InputRequiredResult) else _result(step)
+            if isinstance(step, types.InputRequiredResult):
+                return step
+            return _result(step, resources.links(step, request.protocol_version) if name == "run_code" else [])
 
         server: Server[Any] = Server(
             "dsh-sched",
             version=version("dsh-sched"),
             on_list_tools=listing.list_tools,
             on_call_tool=call_tool,
+            on_list_resources=resources.list_resources,
+            on_read_resource=resources.read_resource,
             on_subscriptions_listen=ListenHandler(listing.bus),
         )
         server.middleware.append(keep_words_out_of_span)
@@ -79,18 +87,16 @@ def _unknown_tool(name: str, result: ToolExecutionFailure) -> MCPError:
     return MCPError(types.INVALID_PARAMS, encodable(message))
 
 
-def _result(result: ToolExecutionResult) -> types.CallToolResult:
+def _result(result: ToolExecutionResult, links: list[types.ResourceLink]) -> types.CallToolResult:
     """Content only: the value would go round whatever policy has redacted or spilled."""
     blocks = [*result.content, *(block for context in result.additional_contexts for block in context.content)]
-    return types.CallToolResult(
-        content=[
-            types.TextContent(text=encodable(block.text))
-            if isinstance(block, TextBlock)
-            else types.ImageContent(mime_type=encodable(block.media_type), data=encodable(block.data))
-            for block in blocks
-        ],
-        is_error=result.is_error,
-    )
+    content = [
+        types.TextContent(text=encodable(block.text))
+        if isinstance(block, TextBlock)
+        else types.ImageContent(mime_type=encodable(block.media_type), data=encodable(block.data))
+        for block in blocks
+    ]
+    return types.CallToolResult(content=[*content, *links], is_error=result.is_error)
 
 
 class _Wire(anyio.AsyncFile[str]):

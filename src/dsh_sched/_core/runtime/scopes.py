@@ -412,7 +412,7 @@ class Agent(Scope):
         self.session: Session[Agent] | None = None
         if session:
             self._session_state = services.add_session(site.layer, site.path, None if session is True else session)
-            self.session = Session(self._session_state, self._make_sibling)
+            self.session = Session(self, self._session_state, self._make_sibling)
         site.agent = self
 
     def __enter__(self) -> Self:

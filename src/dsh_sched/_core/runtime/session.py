@@ -1,10 +1,14 @@
 """What the host can do with an agent's session."""
 
+import contextlib
 from collections.abc import Callable
 from keyword import iskeyword
 from typing import Any, Generic, TypeVar
 
+from ..pipeline.execution import ToolCall
+from ..ptc.large_reads import reading_through
 from ..ptc.session import SessionState
+from ..values.results import ToolExecutionResult
 
 _Agent = TypeVar("_Agent")
 
@@ -16,8 +20,12 @@ class Session(Generic[_Agent]):
     """
 
     def __init__(
-        self, state: SessionState, make_sibling: Callable[[str], tuple[_Agent, SessionState, Callable[[], None]]]
+        self,
+        agent: _Agent,
+        state: SessionState,
+        make_sibling: Callable[[str], tuple[_Agent, SessionState, Callable[[], None]]],
     ) -> None:
+        self._agent: Any = agent
         self._state = state
         self._make_sibling = make_sibling
 
@@ -36,7 +44,8 @@ class Session(Generic[_Agent]):
         """
         if not isinstance(name, str):
             raise TypeError(f"a variable's name is a string, not {name!r}")
-        return await self._state.get(name)
+        with self._reading():
+            return await self._state.get(name)
 
     async def reset(self) -> None:
         """Forget every variable, in the store too."""
@@ -50,8 +59,20 @@ class Session(Generic[_Agent]):
         """
         sibling, state, close = self._make_sibling(name)
         try:
-            await self._state.copy_to(state, name)
+            with self._reading():
+                await self._state.copy_to(state, name)
         except BaseException:
             close()
             raise
         return sibling
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        """A rebuild reads large files again. With no program to call from, an agent below this one makes the calls."""
+
+        async def execute(call: ToolCall) -> ToolExecutionResult:
+            with self._agent.agent("rebuild") as reader:
+                reader.present_as("native")
+                result: ToolExecutionResult = await reader.execute(call)
+                return result
+
+        return reading_through(self._agent, "session", execute)
