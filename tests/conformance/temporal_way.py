@@ -147,6 +147,7 @@ class Temporal(Way):
             activities=[model, batch_activity(scope_for=self.world.scope)],
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_cached_workflows=0,
+            max_concurrent_workflow_tasks=2,  # More would only wait for the loop, and run out of time.
             max_heartbeat_throttle_interval=_PATIENCE / 4,
             debug_mode=True,  # On a loaded machine, a slow task is no deadlock.
         )
