@@ -18,7 +18,11 @@ def call(call_id, **arguments):
 
 
 async def ask_if_marked(execution, next):
-    return Ask("marked") if execution.arguments.get("ask") else await next()
+    return (
+        Ask("marked", expires_in=execution.arguments.get("expires_in"))
+        if execution.arguments.get("ask")
+        else await next()
+    )
 
 
 class Service:
@@ -41,11 +45,11 @@ class Service:
                 self.effects.append("cleaned up")
         return f"paid {ctx.call_id}" + "!" * args.get("size", 0)
 
-    def worker(self, activities=None, **options):
+    def worker(self, activities=None, workflows=(Story, Turn), **options):
         return Worker(
             self.client,
             task_queue=self.queue,
-            workflows=[Story, Turn],
+            workflows=workflows,
             activities=[batch_activity(self.runtime)] if activities is None else activities,
             max_heartbeat_throttle_interval=timedelta(seconds=0.05),
             **options,
@@ -70,8 +74,11 @@ async def values(handle):
 
 
 async def activities_of(handle, state="scheduled"):
-    events = (await handle.fetch_history()).events
-    return sum(event.HasField(f"activity_task_{state}_event_attributes") for event in events)
+    """How many there are, less those that only watch."""
+    events, name = (await handle.fetch_history()).events, f"activity_task_{state}_event_attributes"
+    watches = {event.event_id for event in events if event.user_metadata.summary.data}
+    ids = [getattr(getattr(e, name), "scheduled_event_id", e.event_id) for e in events if e.HasField(name)]
+    return len(set(ids) - watches)
 
 
 async def has_completed(handle, activities):

@@ -27,11 +27,15 @@ class Turn:
 
     @workflow.query
     def noticed(self) -> list:
-        return self.notices
+        return [[item.call_id for item in pending] for pending in self.notices]
+
+    @workflow.query
+    def noticed_ids(self) -> list:
+        return [item.id for pending in self.notices for item in pending]
 
     async def run_one(self, calls=None, notice_fails=False, padding=0, **options):
         async def notice(pending):
-            self.notices.append([item.call_id for item in pending])
+            self.notices.append(pending)
             if notice_fails:
                 await workflow.execute_activity("missing", schedule_to_close_timeout=timedelta(seconds=0.1))
 

@@ -16,6 +16,7 @@ from temporalio.testing import ActivityEnvironment
 from temporalio.worker import Replayer
 
 from dsh_sched import (
+    AnswerConflictError,
     ImageBlock,
     Reject,
     Resolve,
@@ -52,12 +53,14 @@ async def test_a_waiting_workflow_holds_no_worker_and_another_takes_its_answers(
         handle = await service.start([call("a", ask=True), call("b"), call("c", ask=True)])
         first, second = await until(lambda: get_pending(handle))
     assert (first.kind, first.call_id, first.arguments, first.reason) == ("approval", "a", {"ask": True}, "marked")
-    assert not (await handle.describe()).raw_description.pending_activities
+    assert await has_completed(handle, await activities_of(handle))
     assert (await service.states(), service.effects) == (["suspended"], ["b"])
 
     async with service.worker(max_cached_workflows=cached):
         await send_answers(handle, {second.id: Reject("too much")})
-        await send_answers(handle, {second.id: "allowed-once"})
+        await send_answers(handle, {second.id: Reject("too much")})
+        with pytest.raises(AnswerConflictError, match="another answer"):
+            await send_answers(handle, {first.id: "rejected", second.id: "allowed-once"})
         assert await get_pending(handle) == [first]
         await send_answers(handle, {first.id: "allowed-once"})
         (outcome,) = await handle.result()
@@ -181,7 +184,7 @@ async def test_a_workers_shutdown_leaves_the_run_to_another_and_a_value_that_doe
         unknown, approval = await until(lambda: get_pending(handle))
         assert (unknown.kind, approval.kind) == ("unknown", "approval")
         await send_answers(handle, {unknown.id: Resolve(5), approval.id: "allowed-once"})
-        await until(lambda: has_completed(handle, 3))  # One asked, one refused the value, and one took the approval.
+        await until(lambda: has_completed(handle, 2))
         (again,) = await get_pending(handle)
         assert again.id == unknown.id
         assert "is not one of its tool's" in again.reason

@@ -19,12 +19,12 @@ from typing import Any
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from ... import AbortSignal, Scope, ToolCall, ToolExecution
+from ... import AbortSignal, AnswerConflictError, Batch, Scope, ToolCall, ToolExecution
 from ...log import LogError
 from ...store import RunBusyError, RunStore, StoreError
 from . import _notes, _payloads
 from ._beginning import begin, forget_saved
-from ._payloads import Reply, Request
+from ._payloads import Reply, Request, Watch
 
 _SECONDS_BETWEEN_HEARTBEATS = 0.2  # The SDK sends only as many as its timeout and its worker's settings need.
 _RETRY_WHEN_BUSY = timedelta(seconds=1)
@@ -51,7 +51,7 @@ def batch_activity(
     if scope is not None:
         _store_of(scope)
 
-    async def run(request: Request, signal: AbortSignal) -> Reply:
+    async def run(request: Any, signal: AbortSignal) -> Reply:
         found = scope if scope_for is None else scope_for(request["context"])
         async with contextlib.AsyncExitStack() as stack:
             if isinstance(found, contextlib.AbstractAsyncContextManager):
@@ -59,10 +59,12 @@ def batch_activity(
             if not isinstance(found, Scope):
                 kind = type(found).__name__
                 raise TypeError(f"scope_for must give a Scope, or an async context manager of one, not {kind}")
-            return await _attempt(found, request, signal)
+            return await (_watch(found, request) if "watch" in request else _attempt(found, request, signal))
 
     @activity.defn(name=_payloads.ACTIVITY)
     async def run_batch(request: Any) -> Any:
+        if "watch" in request and activity.info().attempt == 1:  # The run was looked at a moment ago.
+            raise _still_waiting()
         signal = AbortSignal()
         if request.get("abort"):
             signal.abort("the workflow was cancelled")
@@ -105,19 +107,17 @@ async def _attempt(scope: Scope, request: Request, signal: AbortSignal) -> Reply
     """Any error but a refusal is this worker's or the store's, so another attempt follows it."""
     store = _store_of(scope)
     run_id, calls = await begin(scope, store, request) if request.get("begin") else (request["run_id"], None)
-    answers = {key: _payloads.answer_from_json(data) for key, data in json.loads(request.get("answers", "{}")).items()}
+    reply = Reply(run_id=run_id, refused={})
     try:
         async with _ending_on_propagated(scope, run_id):
             if calls is None:
-                batch = await scope.resume(run_id, answers, signal=signal)
+                batch = await _resume(scope, run_id, request, signal, reply["refused"])
             else:
                 stop_on_error = request["stop_on_error"]
                 batch = await scope.run_batch(calls, run_id=run_id, signal=signal, stop_on_error=stop_on_error)
-    except LogError:
+    except (LogError, AnswerConflictError):  # These two are kinds of ValueError that the next attempt may not meet.
         raise
     except (ValueError, LookupError) as error:
-        if isinstance(error, ValueError) and (refused := await _refused(scope, run_id, answers)):
-            return {"run_id": run_id, "refused": refused}
         advice = _WHEN_REPEATED if run_id != request["run_id"] else ""
         raise _payloads.refusal(f"{error}{advice}", type(error).__name__) from error
     if calls is not None and "calls" not in request:  # The run's own record has the saved calls now.
@@ -126,22 +126,44 @@ async def _attempt(scope: Scope, request: Request, signal: AbortSignal) -> Reply
         return {"run_id": run_id, "outcome": _payloads.outcome_to_json(batch)}
     if not batch.pending:
         raise ApplicationError("the runtime closed before the batch had ended", type="Interrupted")
-    return {"run_id": run_id, "pending": _payloads.pending_to_text(batch.pending)}
+    # Another worker may be able to run a blocked call at any time.
+    times = [0 if item.kind == "blocked" else item.expires_at for item in batch.pending]
+    if known_times := [time for time in times if time is not None]:
+        reply["wake_at"] = min(known_times)
+    return {**reply, "pending": _payloads.pending_to_text(batch.pending), "can_watch": _notes.has_index(store)}
 
 
-async def _refused(scope: Scope, run_id: str, answers: dict[str, Any]) -> dict[str, str]:
-    """Gives the answers one by one, and runs nothing. Returns why any was refused, by pending id."""
-    refused = {}
-    for pending_id, answer in answers.items():
+async def _resume(scope: Scope, run_id: str, request: Request, signal: AbortSignal, refused: dict[str, str]) -> Batch:
+    """An answer that does not fit goes into ``refused``, one that has come too late is dropped, and the rest count."""
+    answers = {key: _payloads.answer_from_json(data) for key, data in json.loads(request.get("answers", "{}")).items()}
+    authors = dict(request.get("by", {})) if _notes.has_index(_store_of(scope)) else {}
+    while True:
         try:
-            async with scope.open_batch(run_id=run_id, answers={pending_id: answer}) as batch:
-                assert batch.record is not None
-                batch.record.keep_open()
-        except LogError:
-            raise
+            while authors:
+                key, author = authors.popitem()
+                await scope.answer(key, answers[key], by=author)
+            return await scope.resume(run_id, answers, signal=signal)
         except ValueError as error:
-            refused[pending_id] = str(error)[:1000]
-    return refused
+            key = getattr(error, "pending_id", "")
+            if key not in answers:
+                raise
+            del answers[key]
+            if isinstance(error, AnswerConflictError):
+                activity.logger.warning("an answer is dropped: %s", error)
+            else:
+                refused[key] = str(error)[:1000]
+
+
+async def _watch(scope: Scope, request: Watch) -> Reply:
+    """Raises for as long as the run waits for the same items. Temporal's retries add nothing to a history."""
+    runs = await asyncio.to_thread(_store_of(scope).runs, scope.path, name=request["watch"])
+    if any(run.state != "running" and set(request["ids"]) - {item.id for item in run.items} for run in runs):
+        return {}
+    raise _still_waiting()
+
+
+def _still_waiting() -> ApplicationError:
+    return ApplicationError("the run waits for an answer", type="Waiting", category=ApplicationErrorCategory.BENIGN)
 
 
 @contextlib.asynccontextmanager

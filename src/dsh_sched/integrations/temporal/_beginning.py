@@ -8,6 +8,8 @@ The run's record is made before the note, and no call starts before both. So a n
 the record is gone, or is another agent's, and never that the run is yet to begin.
 """
 
+import asyncio
+
 from ... import Scope, ToolCall
 from ...store import RunStore
 from . import _notes, _payloads
@@ -31,7 +33,7 @@ async def begin(scope: Scope, store: RunStore, request: Request) -> tuple[str, l
             await note.append(own_id)
             return own_id, calls
         run_id = note.entries[0]
-        if not any(run.run_id == run_id for run in await scope.runs()):
+        if not await _has_run(scope, store, run_id):
             raise refusal(
                 f"this batch has begun before, as the run {run_id!r}, of which this scope has no record. Its calls may "
                 "have run, so none runs now; to run them anyway, give Batches.run a new run_id",
@@ -46,6 +48,12 @@ async def forget_saved(scope: Scope, store: RunStore, saved_id: str) -> None:
     for place in _places_of_saved(scope):
         async with _notes.holding(store, place, saved_id, create=False) as note:
             await note.delete()
+
+
+async def _has_run(scope: Scope, store: RunStore, run_id: str) -> bool:
+    if _notes.has_index(store):
+        return bool(await asyncio.to_thread(store.runs, scope.path, name=run_id))
+    return any(run.run_id == run_id for run in await scope.runs())
 
 
 async def _saved_text(scope: Scope, store: RunStore, saved_id: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 from temporalio.client import WorkflowHandle, WorkflowUpdateFailedError
 from temporalio.exceptions import ApplicationError
 
-from ... import Answers, Pending
+from ... import AnswerConflictError, Answers, Pending
 from . import _payloads
 
 _FIRST_PAUSE_SECONDS = 0.1
@@ -18,22 +18,25 @@ async def get_pending(handle: WorkflowHandle[Any, Any]) -> list[Pending]:
     return [Pending(**item) for item in await handle.query(_payloads.QUERY)]
 
 
-async def send_answers(handle: WorkflowHandle[Any, Any], answers: Answers) -> None:
-    """Give answers by pending id, as an update. Returns once the workflow has them; the first for an id stands.
+async def send_answers(handle: WorkflowHandle[Any, Any], answers: Answers, *, by: str | None = None) -> None:
+    """Give answers by pending id, as an update. Returns once the workflow has them. ``by`` goes in the record.
 
-    Raises `ValueError`, and none is taken, if an id is unknown or an answer is of the wrong kind.
+    Raises `ValueError`, and none is taken, if an id is unknown or an answer is of the wrong kind. The same
+    answer again is fine; another, or one too late, raises `AnswerConflictError`.
     """
     data = {pending_id: _payloads.answer_to_json(answer) for pending_id, answer in answers.items()}
     pause = _FIRST_PAUSE_SECONDS
     while True:
         try:
-            await handle.execute_update(_payloads.UPDATE, data)
+            await handle.execute_update(_payloads.UPDATE, args=[data] if by is None else [data, by])
             return
         except WorkflowUpdateFailedError as error:
             if not isinstance(error.cause, ApplicationError):
                 raise
             if error.cause.type == "ValueError":
                 raise ValueError(error.cause.message) from None
+            if error.cause.type == _payloads.CONFLICT:
+                raise AnswerConflictError(error.cause.message) from None
             if error.cause.type != _payloads.TRY_LATER:
                 raise
         await asyncio.sleep(pause)

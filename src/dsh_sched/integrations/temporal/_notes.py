@@ -21,6 +21,11 @@ def saved_calls_scope(path: tuple[str, ...]) -> str:
     return json.dumps(["temporal-calls", *path])
 
 
+def has_index(store: RunStore) -> bool:
+    """Whether the store can list one run, and take an answer for it. A user's own store need not."""
+    return type(store).runs is not RunStore.runs
+
+
 class Note:
     """A note that is held, so that nothing else reads or writes it."""
 

@@ -30,6 +30,7 @@ ACTIVITY = "dsh_sched.run_batch"
 UPDATE = "dsh_sched.answer"
 QUERY = "dsh_sched.pending"
 TRY_LATER = "TryLater"  # The type of the error for an update that the workflow cannot take yet.
+CONFLICT = "AnswerConflictError"
 SAVED = "saved/"  # What the id of saved calls starts with.
 
 MAX_REPLY_BYTES = 128_000
@@ -48,16 +49,27 @@ class Request(TypedDict):
     calls: NotRequired[str]
     stop_on_error: NotRequired[bool]
     answers: NotRequired[str]
+    by: NotRequired[dict[str, str]]  # Who gave them, by pending id.
     abort: NotRequired[bool]
 
 
+class Watch(TypedDict):
+    """The activity's other argument. It ends once one of the run's items has been answered by another way."""
+
+    watch: str  # The run's id.
+    context: Any
+    ids: list[str]
+
+
 class Reply(TypedDict, total=False):
-    """The activity's result, which has ``run_id`` and one of the others."""
+    """The activity's result, which has an ``outcome`` unless the run waits."""
 
     run_id: str  # It is not the request's if an earlier run of the workflow had begun this batch.
     outcome: dict[str, Any]
     pending: str
-    refused: dict[str, str]  # Why, by pending id. No call has run.
+    refused: dict[str, str]  # Why an answer was not taken, by pending id.
+    wake_at: float  # The Unix time from which it is worth trying again with no answer.
+    can_watch: bool  # Whether the store takes answers of its own.
 
 
 @attrs.frozen
@@ -125,18 +137,20 @@ def answer_to_json(answer: object) -> Any:
     return {"resolve": answer.value} if isinstance(answer, Resolve) else answer
 
 
-def kind_answered_by(data: object) -> str | None:
-    """The kind of pending item that this JSON is an answer to, if any."""
+def kinds_answered_by(data: object) -> tuple[str, ...]:
+    """The kinds of pending item that this JSON can be an answer to. Only a worker can judge a value."""
     match data:
-        case "allowed-once" | "rejected":
-            return "approval"
+        case "allowed-once":
+            return ("approval", "blocked")
         case "retry" | "fail":
-            return "unknown"
+            return ("unknown", "blocked")
+        case "rejected":
+            return ("approval", "input", "blocked")
         case {"reject": str(), **others} if not others:
-            return "approval"
+            return ("approval", "input", "blocked")
         case {"resolve": _, **others} if not others:
-            return "unknown"
-    return None
+            return ("input", "unknown", "blocked")
+    return ()
 
 
 def answer_from_json(data: Any) -> Any:
@@ -159,8 +173,8 @@ def pending_to_text(pending: Sequence[Pending]) -> str:
 
 
 def _abridged(item: Pending) -> dict[str, Any]:
-    data = attrs.asdict(attrs.evolve(item, arguments=None))
-    return {name: value and value[:_MAX_LABEL_CHARS] for name, value in data.items()}
+    data = attrs.evolve(item, arguments=None, data=None, display_reason=None).to_json()
+    return data | {name: data[name] and data[name][:_MAX_LABEL_CHARS] for name in ("call_id", "name", "reason")}
 
 
 def outcome_to_json(batch: Batch) -> dict[str, Any]:

@@ -12,28 +12,33 @@ from collections.abc import Awaitable, Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
-import attrs
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
 from ... import Pending, ToolCall
 from . import _payloads
-from ._payloads import MAX_REQUEST_BYTES, Outcome, Reply, Request, refusal
+from ._payloads import MAX_REQUEST_BYTES, Outcome, Reply, Request, Watch, refusal
+from ._questions import Questions, check_form
 
 _DEFAULT_OPTIONS: dict[str, Any] = {
     "heartbeat_timeout": timedelta(seconds=10),
     "start_to_close_timeout": timedelta(days=365),  # Heartbeats find a dead worker, and tools have their own limits.
     "retry_policy": RetryPolicy(maximum_interval=timedelta(seconds=10)),  # No cap: a frozen worker swallows attempts.
 }
+_WATCH_OPTIONS: dict[str, Any] = {
+    "retry_policy": RetryPolicy(timedelta(seconds=2), backoff_coefficient=1.5, maximum_interval=timedelta(minutes=5)),
+    "cancellation_type": workflow.ActivityCancellationType.TRY_CANCEL,
+    "schedule_to_close_timeout": None,
+    "schedule_to_start_timeout": None,
+    "start_to_close_timeout": timedelta(minutes=1),
+    "summary": "waits for an answer",
+}
 # Temporal terminates a workflow if what one of its tasks sends comes to 4 MB. Half is left for the user's commands.
 _MAX_TASK_BYTES = 2_000_000
-_MAX_QUERY_BYTES = 1_000_000
 _MAX_WAITING_UPDATES = 4  # Temporal takes no more updates while ten are under way.
-_ANSWERS_TO = {
-    "approval": '"allowed-once", "rejected" or a Reject, which is {"reject": words}',
-    "unknown": '"retry", "fail" or a Resolve, which is {"resolve": value}',
-}
+_MAX_SECONDS_BETWEEN_TRIES = 3600
+_MAX_TIMER_SECONDS = 365 * 86_400
 
 
 class Batches:
@@ -47,16 +52,13 @@ class Batches:
             raise RuntimeError("this workflow already has a Batches; one can run any number of batches at once")
         wait = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
         self._options = {**_DEFAULT_OPTIONS, **activity_options, "cancellation_type": wait}
-        self._pending: dict[str, list[Pending]] = {}  # By the id that a batch began with.
-        self._kinds: dict[str, str] = {}  # Of all that has ever been pending, by id.
-        self._answers: dict[str, Any] = {}
-        self._refusals: dict[str, str] = {}  # Why an answer was refused, by id. The store does not keep that.
+        self._questions = Questions()
         self._activities = 0  # At work.
         self._waiting_updates = 0
         self._numbers = itertools.count(1)
         self._sent = (0, 0)  # A workflow task, known by the history's length, and the bytes that it has sent.
         workflow.set_update_handler(_payloads.UPDATE, self._take_answers, validator=self._admit_answers)
-        workflow.set_query_handler(_payloads.QUERY, self._list_pending)
+        workflow.set_query_handler(_payloads.QUERY, self._questions.unanswered)
 
     async def run(
         self,
@@ -77,37 +79,64 @@ class Batches:
             if calls is None:
                 raise TypeError("give the calls, or the run_id that save_calls returned")
             run_id = f"{workflow.info().workflow_id}/{workflow.uuid4()}"
-        if run_id in self._pending:
+        if run_id in self._questions.pending:
             raise refusal(f"this workflow is already running {run_id!r}")
         request = Request(run_id=run_id, context=context, begin=True, stop_on_error=stop_on_error)
         if calls is not None:
             request["calls"] = _text_of(calls)
         if is_random:
             request["number"] = next(self._numbers)
-        self._pending[run_id] = []
+        self._questions.pending[run_id] = []
         try:
             return await self._run_to_end(request, on_pending)
         finally:
-            del self._pending[run_id]
+            del self._questions.pending[run_id]
 
     async def _run_to_end(
         self, request: Request, on_pending: Callable[[list[Pending]], Awaitable[object]] | None
     ) -> Outcome:
-        key = request["run_id"]
+        key, questions = request["run_id"], self._questions
+        pause = 1
         while True:
             reply = await self._advance(key, request)
             request = Request(run_id=reply.get("run_id", key), context=request["context"])
             if "outcome" in reply:
                 return _payloads.outcome_from_json(request["run_id"], reply["outcome"])
-            new = self._note_refusals(key, reply) if "refused" in reply else self._note_pending(key, reply)
+            new = questions.note(key, reply)
+            pause = 1 if new else min(2 * pause, _MAX_SECONDS_BETWEEN_TRIES)
             try:
                 if new and on_pending is not None:
                     await on_pending(new)
-                await workflow.wait_condition(lambda: any(item.id in self._answers for item in self._pending[key]))
+                await self._wait_for_news(key, request, reply, pause)
             except (Exception, asyncio.CancelledError):  # Nobody would ever resume it.
                 await self._abort(key, request)
                 raise
-            request["answers"] = self._answers_for(key)
+            questions.add_answers(key, request)
+
+    async def _wait_for_news(self, key: str, request: Request, reply: Reply, pause: float) -> None:
+        """Waits for an answer, sent here or put in the store, or else until it is time to try again.
+
+        That takes at least ``pause``, which grows while tries change nothing, as for a call that no worker can run.
+
+        The reply says whether to watch and when to wake, so a history from before there were either replays as it was.
+        """
+        watch = None
+        if reply.get("can_watch") and not self._questions.has_answer_for(key):
+            ids = [item.id for item in self._questions.pending[key]]
+            argument = Watch(watch=request["run_id"], context=request["context"], ids=ids)
+            watch = workflow.start_activity(_payloads.ACTIVITY, argument, **self._options | _WATCH_OPTIONS)
+            watch.add_done_callback(_failure_of)  # Its cancellation is no error for the loop to report.
+
+        def has_news() -> bool:
+            return self._questions.has_answer_for(key) or (watch is not None and watch.done())
+
+        timeout = max(reply["wake_at"] - workflow.time(), pause) if "wake_at" in reply else None
+        try:
+            with contextlib.suppress(TimeoutError):
+                await workflow.wait_condition(has_news, timeout=timeout and min(timeout, _MAX_TIMER_SECONDS))
+        finally:
+            if watch is not None:
+                watch.cancel()
 
     async def _advance(self, key: str, request: Request) -> Reply:
         handle = None
@@ -129,8 +158,8 @@ class Batches:
 
     async def _abort(self, key: str, request: Request) -> None:
         """A run that has not begun is recorded as aborted too, so that an attempt which comes late starts nothing."""
-        self._pending[key] = []
-        last: Request = {**request, "abort": True, "answers": "{}"}
+        self._questions.pending[key] = []
+        last: Request = {**request, "abort": True, "answers": "{}", "by": {}}
         handle = None
         while handle is None:
             with contextlib.suppress(asyncio.CancelledError):
@@ -157,85 +186,29 @@ class Batches:
     def _count_sent(self, size: int) -> None:
         self._sent = (workflow.info().get_current_history_length(), self._sent_by_this_task() + size)
 
-    def _note_pending(self, key: str, reply: Reply) -> list[Pending]:
-        self._pending[key] = [Pending(**item) for item in json.loads(reply["pending"])]
-        new = [item for item in self._pending[key] if item.id not in self._kinds]
-        self._kinds.update((item.id, item.kind) for item in new)
-        return new
-
-    def _note_refusals(self, key: str, reply: Reply) -> list[Pending]:
-        """Only a worker can tell that a value does not fit its tool. The item is then asked again, with the reason."""
-        self._refusals.update(reply["refused"])
-        again = [self._with_refusal(item) for item in self._pending[key] if item.id in reply["refused"]]
-        for item in again:
-            del self._answers[item.id]
-        return again
-
-    def _with_refusal(self, item: Pending) -> Pending:
-        return attrs.evolve(item, reason=self._refusals.get(item.id, item.reason))
-
-    def _answers_for(self, key: str) -> str:
-        """As many as fit in a request. Any one does."""
-        answers: dict[str, Any] = {}
-        room = MAX_REQUEST_BYTES
-        for item in self._pending[key]:
-            if item.id in self._answers:
-                room -= len(json.dumps(self._answers[item.id]))
-                if room < 0 and answers:
-                    break
-                answers[item.id] = self._answers[item.id]
-        return json.dumps(answers, separators=(",", ":"))
-
-    def _list_pending(self) -> list[dict[str, Any]]:
-        unanswered = [item for items in self._pending.values() for item in items if item.id not in self._answers]
-        items = [self._with_refusal(item).to_json() for item in unanswered]
-        sizes = itertools.accumulate(len(json.dumps(item)) for item in items)
-        return [item for item, size in zip(items, sizes, strict=True) if size <= _MAX_QUERY_BYTES]
-
     def _can_judge(self, answers: Any) -> bool:
         """An id is unknown only when no activity could bring it.
 
         An answer can overtake its question: it may arrive together with the activity's result, or its id may have
         come from the store.
         """
-        return not self._activities or answers.keys() <= self._kinds.keys()
+        return not self._activities or self._questions.has_had(answers)
 
-    def _admit_answers(self, answers: Any) -> None:
+    def _admit_answers(self, answers: Any, by: Any = None) -> None:
         """Only a few updates may wait for their questions, or stale ones would shut out every answer."""
-        _check_form(answers)
+        check_form(answers, by)
         must_wait = not self._can_judge(answers) and self._waiting_updates >= _MAX_WAITING_UPDATES
         if must_wait or not self._has_room_for(len(json.dumps(answers))):
             raise ApplicationError("these answers cannot be taken yet; send them again", type=_payloads.TRY_LATER)
 
-    async def _take_answers(self, answers: Any) -> None:
+    async def _take_answers(self, answers: Any, by: Any = None) -> None:
         self._count_sent(len(json.dumps(answers)))  # Accepting an update sends it back.
         self._waiting_updates += 1
         try:
             await workflow.wait_condition(lambda: self._can_judge(answers))
         finally:
             self._waiting_updates -= 1
-        for pending_id, answer in answers.items():
-            kind = self._kinds.get(pending_id)
-            if kind is None:
-                raise refusal(f"this workflow has not had the pending id {pending_id!r:.100}")
-            if _payloads.kind_answered_by(answer) != kind:
-                raise refusal(f"{pending_id!r} is of kind {kind!r}; give {_ANSWERS_TO[kind]}")
-        for pending_id, answer in answers.items():
-            self._answers.setdefault(pending_id, answer)
-
-
-def _check_form(answers: Any) -> None:
-    if not isinstance(answers, dict):
-        raise refusal(f"answers must be an object by pending id, not {type(answers).__name__}")
-    if _payloads.text_within(answers, MAX_REQUEST_BYTES) is None:
-        raise refusal(f"the answers of one update may have {MAX_REQUEST_BYTES // 1000} kB")
-    for answer in answers.values():
-        if _payloads.kind_answered_by(answer) is None:
-            raise refusal(f"{answer!r:.100} is no answer; give {'; or '.join(_ANSWERS_TO.values())}")
-        try:
-            _payloads.answer_from_json(answer)
-        except (ValueError, TypeError) as error:
-            raise refusal(str(error)) from None
+        self._questions.take(answers, by)
 
 
 def _text_of(calls: Iterable[ToolCall]) -> str:
