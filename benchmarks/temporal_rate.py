@@ -17,7 +17,7 @@ import psutil
 import psycopg
 from tests.postgres_server import PostgresServer
 from tests.temporal_server import TemporalServer
-from tests.temporal_worker import QUEUE, Ledger, WorkerProcess, spy_on_appends
+from tests.temporal_worker import QUEUE, Ledger, WorkerProcess, spy_on_commits
 
 from dsh_sched import ToolCall, tool
 from dsh_sched.aio import open_runtime
@@ -82,9 +82,9 @@ async def count_writes(url):
     async def nothing(n: int) -> int:
         return n
 
-    def count(append, entries, summary):
+    def count(commit, entries, *details):
         appends.append(len(entries))
-        append(entries, summary)
+        commit(entries, *details)
 
     def program(code):
         return [ToolCall("p", "run_code", {"description": "Count writes", "code": code})]
@@ -96,7 +96,7 @@ async def count_writes(url):
         "in sequence in a program": program(f"for n in range({CALLS}): await tools.parallel(n=n)"),
     }
     with open_store(url) as store:
-        spy_on_appends(store, count)
+        spy_on_commits(store, count)
         async with open_runtime(mode="both", store=store) as runtime:
             runtime.register(tool(name="parallel", is_concurrency_safe=True)(nothing))
             runtime.register(tool(name="exclusive")(nothing))

@@ -5,6 +5,7 @@ and the event's own facts.
 """
 
 import asyncio
+import functools
 import json
 import os
 import pathlib
@@ -91,15 +92,14 @@ def register_tools(runtime, ledger):
     runtime.on("tools/execute", note_entry_and_exit)
 
 
-def spy_on_appends(store, spy):
-    """``spy(append, entries, summary)`` is called in place of each append."""
+def spy_on_commits(store, spy):
+    """``spy(commit, entries, *details)`` is called in place of each commit to a run."""
     take = store.hold
 
     def hold(scope, name, *, create):
         taken = take(scope, name, create=create)
         if taken is not None:
-            append = taken.append
-            taken.append = lambda entries, summary=None: spy(append, entries, summary)
+            taken.commit = functools.partial(spy, taken.commit)
         return taken
 
     store.hold = hold
@@ -112,16 +112,16 @@ async def serve(address, namespace, store_url, ledger_path, lease):
     from dsh_sched.integrations.temporal import batch_activity
     from temporal_workflows import Turn
 
-    def note_fencing(append, entries, summary):
+    def note_fencing(commit, *arguments):
         try:
-            append(entries, summary)
+            commit(*arguments)
         except RunFencedError:
             ledger.note("fenced")
             raise
 
     ledger, parent = Ledger(ledger_path), os.getppid()
     with open_store(store_url, lease=lease) as store:
-        spy_on_appends(store, note_fencing)
+        spy_on_commits(store, note_fencing)
         async with open_runtime(mode="both", store=store) as runtime:
             register_tools(runtime, ledger)
             async with Worker(
