@@ -3,7 +3,7 @@
     python -m benchmarks.service_load --conversations 200 --workers 2 --seed 1
 
 The service runs under uvicorn and uvloop, on loopback. All conversations run at once, on three accounts. The
-evidence is what the clients were streamed, each worker's event log and spans, and the ledger. It exits with 1 on a
+evidence is each conversation's history, each worker's event log and spans, and the ledger. It exits with 1 on a
 violation. The seed fixes the messages and the delays, but not how the workers interleave.
 """
 
@@ -30,7 +30,7 @@ from dsh_sched.log import read_log
 
 ROOT = Path(__file__).resolve().parent.parent
 ACCOUNTS = ["ada", "bob", "cy"]
-EXPECTED = {"ok", "ABORTED", "ABORTED_BEFORE_DISPATCH", "CONFLICT"}
+EXPECTED = {"ok", "ABORTED", "ABORTED_BEFORE_DISPATCH"}
 
 
 def traced_app():
@@ -52,10 +52,13 @@ def traced_app():
 
 
 @contextlib.contextmanager
-def serving(folder, workers=1, **variables):
+def serving(folder, workers=1, port=0, **variables):
     """Yields the service's address and its process, once every worker is up."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("DESK_", "OTEL_"))}
-    with socket.create_server(("127.0.0.1", 0), backlog=2048) as listener, open(folder / "server.txt", "w") as output:
+    with (
+        socket.create_server(("127.0.0.1", port), backlog=2048) as listener,
+        open(folder / "server.txt", "w") as output,
+    ):
         command = [sys.executable, "-m", "uvicorn", "--factory", "benchmarks.service_load:traced_app"]
         command += ["--fd", str(listener.fileno()), "--workers", str(workers), "--loop", "uvloop", "--no-access-log"]
         command += ["--timeout-worker-healthcheck", "120"]
@@ -81,26 +84,23 @@ def serving(folder, workers=1, **variables):
 
 
 async def converse(client, rng, turns):
-    """Gives all the events that one conversation was streamed."""
-    path = "/conversations/" + (await client.post("/conversations", json={"operator": "load"})).json()["id"]
-    events = []
-
-    async def stop_after(seconds):
-        await asyncio.sleep(seconds)
-        (await client.post(f"{path}/stop")).raise_for_status()
-
+    """Gives the state in which one conversation ends."""
+    created = await client.post("/conversations", json={"shop": "acme", "clerk": "load"})
+    path, state = "/conversations/" + created.json()["id"], {"history": []}
     for _ in range(turns):
         commands = [f"credit {rng.choice(ACCOUNTS)} {rng.randint(1, 100)}" for _ in range(2)]
-        parcels = " ".join(map(str, rng.sample(range(100, 1000), rng.randint(1, 6))))
+        parcels = " ".join(map(str, rng.sample(range(100, 1000), rng.randint(1, 3))))
         commands += [rng.choice([f"track {parcels}", f"balance {rng.choice(ACCOUNTS)}", "total ada bob"])]
         rng.shuffle(commands)
         message = {"text": ", ".join(commands)}
-        async with client.stream("POST", f"{path}/messages", json=message) as response, asyncio.TaskGroup() as tasks:
-            response.raise_for_status()
-            if rng.random() < 0.4:
-                tasks.create_task(stop_after(rng.choice([0.05, 0.5, 2]) * rng.random()))
-            events += [json.loads(line.removeprefix("data: ")) async for line in response.aiter_lines() if line]
-    return events
+        (await client.put(f"{path}/messages/{len(state['history'])}", json=message)).raise_for_status()
+        if rng.random() < 0.4:
+            await asyncio.sleep(rng.choice([0.05, 0.5, 2]) * rng.random())
+            (await client.post(f"{path}/stop")).raise_for_status()
+        async with asyncio.timeout(600):
+            while not (state := (await client.get(path)).json())["is_answered"]:
+                await asyncio.sleep(1)
+    return state
 
 
 async def drive(url, conversations, turns, seed):
@@ -117,18 +117,17 @@ class Call:
     name: str = ""
     arguments: dict = dataclasses.field(default_factory=dict)
     logged: list = dataclasses.field(default_factory=list)  # The code of each result.
-    streamed: list = dataclasses.field(default_factory=list)
     spans: int = 0
     attempts: list = dataclasses.field(default_factory=list)  # When each body started and ended.
 
 
-def read_calls(folder, streams):
+def read_calls(folder):
     calls = collections.defaultdict(Call)
     for path in folder.glob("calls-*.jsonl"):
         for event in read_log(path):
             data = event["data"]
             if event["type"] in ("tool/call", "tool/ptc-dispatch-start"):
-                calls[data["uid"]].arguments = data["arguments"]
+                calls[data["uid"]].name, calls[data["uid"]].arguments = data["name"], data["arguments"]
             elif event["type"] in ("tool/result", "tool/ptc-dispatch"):
                 calls[data["uid"]].logged.append(code_of(data))
     for path in folder.glob("spans-*.jsonl"):
@@ -138,11 +137,6 @@ def read_calls(folder, streams):
                 times = [at for name, at in span["events"] if name in ("dsh_sched.started", "dsh_sched.ended")]
                 call.worker, call.attempts = path.stem, list(zip(times[::2], times[1::2], strict=True))
                 call.spans += 1
-    for event in (event for events in streams for event in events):
-        if event["kind"] == "queued":
-            calls[event["uid"]].name = event["name"]
-        elif event["kind"] == "committed":
-            calls[event["uid"]].streamed.append(code_of(event["result"]))
     return calls
 
 
@@ -150,7 +144,7 @@ def code_of(result):
     return result.get("error", {}).get("code", "error") if result["isError"] else "ok"
 
 
-def most_at_once(calls, name, key):
+def most_at_once(calls, name, key=lambda call: 0):
     """The most bodies of one tool, and with one ``key``, that ran at any moment."""
     changes = sorted(
         (at, change, key(call))
@@ -171,30 +165,35 @@ def read_balances(folder):
         return dict(database.execute("SELECT account, balance FROM ledger ORDER BY line"))
 
 
-def violations(calls, balances, streams):
+def credits_reported(states):
+    """The arguments of each credit that a history says was given."""
+    for history in (state["history"] for state in states):
+        results = {message.get("tool_call_id"): message["content"] for message in history}
+        for call in (call for message in history for call in message.get("tool_calls", ())):
+            if call["function"]["name"] == "credit" and results[call["id"]].isdigit():
+                yield json.loads(call["function"]["arguments"])
+
+
+def violations(calls, balances, states):
     for uid, call in calls.items():
-        # A sub-call that its program never started is answered in activity, and has no entry in the log.
+        # A sub-call that its program never started has a span, and no entry in the log.
         logged = call.logged or ["ABORTED_BEFORE_DISPATCH"] * (not call.arguments)
-        if call.spans != 1 or len(call.streamed) != 1 or logged != call.streamed or call.streamed[0] not in EXPECTED:
+        if call.spans != 1 or len(logged) != 1 or logged[0] not in EXPECTED:
             yield f"call {uid} has not one span and one expected result: {call}"
     for account in ACCOUNTS:
-        done = [call.arguments for call in calls.values() if call.name == "credit" and call.streamed == ["ok"]]
-        reported = sum(arguments["amount"] for arguments in done if arguments["account"] == account)
+        reported = sum(given["amount"] for given in credits_reported(states) if given["account"] == account)
         if reported != balances.get(account, 0):
             yield f"{account} was told of {reported} in credit, and has {balances.get(account, 0)}"
-    if most_at_once(calls, "credit", lambda call: (call.worker, call.arguments["account"])) > 1:
-        yield "two updates of one account overlapped in one worker"
-    if most_at_once(calls, "track", lambda call: call.worker) > CARRIER_LIMIT:
+    if most_at_once(calls, "credit", lambda call: call.arguments["account"]) > 1:
+        yield "two updates of one account overlapped"
+    if most_at_once(calls, "track") > CARRIER_LIMIT:
         yield "the limit was passed"
-    for events in streams:
-        if any(event["kind"] == "error" for event in events) or not events[-1].get("is_answered"):
-            yield f"a turn did not end well: {events[-1]}"
 
 
 def measure(folder, conversations, workers, turns, seed):
     with serving(folder, workers) as (url, _):
-        streams = asyncio.run(drive(url, conversations, turns, seed))
-    return read_calls(folder, streams), read_balances(folder), streams
+        states = asyncio.run(drive(url, conversations, turns, seed))
+    return read_calls(folder), read_balances(folder), states
 
 
 def main():
@@ -202,14 +201,13 @@ def main():
     for flag, default in {"--conversations": 200, "--workers": 2, "--turns": 3, "--seed": 1}.items():
         parser.add_argument(flag, type=int, default=default)
     with tempfile.TemporaryDirectory() as folder:
-        calls, balances, streams = measure(Path(folder), **vars(parser.parse_args()))
-    stopped = sum(message["content"] == "Stopped." for events in streams for message in events[-1].get("history", ()))
-    print(f"{len(streams)} conversations, {stopped} turns stopped, {len(calls)} calls")
+        calls, balances, states = measure(Path(folder), **vars(parser.parse_args()))
+    stopped = sum(message["content"] == "Stopped." for state in states for message in state["history"])
+    print(f"{len(states)} conversations, {stopped} turns stopped, {len(calls)} calls")
     print("by worker:", sorted(collections.Counter(call.worker for call in calls.values()).values()))
-    print("results:", dict(collections.Counter(code for call in calls.values() for code in call.streamed)))
-    print("most at once under the limit, in one worker:", most_at_once(calls, "track", lambda call: call.worker))
-    print("updates retried, as another worker wrote first:", sum(len(call.attempts) > 1 for call in calls.values()))
-    found = list(violations(calls, balances, streams))
+    print("results:", dict(collections.Counter(code for call in calls.values() for code in call.logged)))
+    print("most at once under the limit:", most_at_once(calls, "track"))
+    found = list(violations(calls, balances, states))
     print(*found[:20], f"{len(found)} violations", sep="\n")
     return bool(found)
 

@@ -3,8 +3,8 @@
 import contextlib
 import json
 import secrets
-import sqlite3
-from collections.abc import AsyncIterator, Iterable
+import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,79 +13,100 @@ import aiosqlite
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS conversations (
-    id TEXT PRIMARY KEY, operator TEXT, history TEXT DEFAULT '[]', version INT DEFAULT 0, stop INT DEFAULT 0
+    id TEXT PRIMARY KEY, shop TEXT, clerk TEXT, history TEXT DEFAULT '[]', version INT DEFAULT 0,
+    stop INT DEFAULT 0, activity TEXT DEFAULT '{}', busy_until REAL DEFAULT 0
 );
 CREATE TABLE IF NOT EXISTS ledger (
-    account TEXT, line INT, balance INT, operator TEXT, key TEXT UNIQUE, PRIMARY KEY (account, line)
+    line INTEGER PRIMARY KEY, shop TEXT, account TEXT, balance INT, clerk TEXT, key TEXT UNIQUE
 );
+CREATE INDEX IF NOT EXISTS accounts ON ledger (shop, account);
 """
+BUSY_SECONDS = 5  # For so long after a worker's last report, the page says that the turn is under way.
 
 
 class ConflictError(Exception):
-    """Someone else has written since this writer read."""
+    """Someone else has saved the conversation since this writer read it."""
 
 
 @dataclass
 class Conversation:
     id: str
-    operator: str
+    shop: str
+    clerk: str
     history: list[dict[str, Any]]  # As OpenAI's Chat Completions API has it.
     version: int
+    stop: bool
+    activity: dict[str, dict[str, Any]]  # For a run's id, where each of its calls stands.
+    is_busy: bool
 
+    @property
+    def is_answered(self) -> bool:
+        return not self.history or (self.history[-1]["role"] == "assistant" and not self.history[-1].get("tool_calls"))
 
-@dataclass(frozen=True)
-class LedgerLine:
-    number: int = 0
-    balance: int = 0
+    @property
+    def run_id(self) -> str:
+        """The id of the run for the calls of the last message."""
+        return f"step-{len(self.history)}"
 
 
 class Database:
     def __init__(self, connection: aiosqlite.Connection) -> None:
         self._rows = connection.execute_fetchall
 
-    async def new_conversation(self, operator: str) -> str:
+    async def new_conversation(self, shop: str, clerk: str) -> str:
         id = secrets.token_hex(16)
-        await self._rows("INSERT INTO conversations (id, operator) VALUES (?, ?)", [id, operator])
+        await self._rows("INSERT INTO conversations (id, shop, clerk) VALUES (?, ?, ?)", [id, shop, clerk])
         return id
 
     async def conversation(self, id: str) -> Conversation | None:
-        for operator, history, version in await self._rows(
-            "SELECT operator, history, version FROM conversations WHERE id = ?", [id]
-        ):
-            return Conversation(id, operator, json.loads(history), version)
+        query = "SELECT shop, clerk, history, version, stop, activity, busy_until > ? FROM conversations WHERE id = ?"
+        for shop, clerk, history, version, stop, activity, is_busy in await self._rows(query, [time.time(), id]):
+            return Conversation(id, shop, clerk, json.loads(history), version, stop, json.loads(activity), is_busy)
         return None
 
     async def save(self, conversation: Conversation) -> None:
+        """Save the history over the version that was read. A Stop lasts until the next message of the user's."""
+        is_new_turn = conversation.history[-1]["role"] == "user"
         saved = await self._rows(
-            "UPDATE conversations SET history = ?, version = version + 1 WHERE id = ? AND version = ? RETURNING 1",
-            [json.dumps(conversation.history), conversation.id, conversation.version],
+            """UPDATE conversations
+            SET history = ?, version = version + 1, stop = stop AND NOT ?, activity = '{}', busy_until = ?
+            WHERE id = ? AND version = ? RETURNING stop""",
+            [
+                json.dumps(conversation.history),
+                is_new_turn,
+                time.time() + BUSY_SECONDS,
+                conversation.id,
+                conversation.version,
+            ],
         )
         if not saved:
             raise ConflictError
+        [(conversation.stop,)] = saved
         conversation.version += 1
 
-    async def set_stop(self, id: str, stop: bool) -> None:
-        await self._rows("UPDATE conversations SET stop = ?1 WHERE id = ?2 AND stop != ?1", [stop, id])
+    async def request_stop(self, conversation: Conversation) -> None:
+        await self._rows("UPDATE conversations SET stop = 1 WHERE id = ?", [conversation.id])
+        conversation.stop = True
 
-    async def stopped_among(self, ids: Iterable[str]) -> set[str]:
-        query = "SELECT id FROM conversations WHERE stop AND id IN (SELECT value FROM json_each(?))"
-        return {id for (id,) in await self._rows(query, [json.dumps(list(ids))])}
+    async def report(self, news: dict[str, Any], *, is_busy: bool) -> set[str]:
+        """Merge its news into each conversation's activity. Returns the ids of those that are asked to stop."""
+        rows = await self._rows(
+            """UPDATE conversations SET activity = json_patch(activity, news.value), busy_until = ?
+            FROM json_each(?) AS news WHERE conversations.id = news.key RETURNING conversations.id, stop""",
+            [time.time() + BUSY_SECONDS if is_busy else 0, json.dumps(news)],
+        )
+        return {id for id, stop in rows if stop}
 
-    async def last_line(self, account: str) -> LedgerLine:
-        rows = await self._rows("SELECT line, balance FROM ledger WHERE account = ? ORDER BY 1 DESC LIMIT 1", [account])
-        return next((LedgerLine(*row) for row in rows), LedgerLine())
+    async def balance(self, shop: str, account: str) -> int:
+        query = "SELECT balance FROM ledger WHERE shop = ? AND account = ? ORDER BY line DESC LIMIT 1"
+        return next((balance for (balance,) in await self._rows(query, [shop, account])), 0)
 
-    async def line_with_key(self, key: str) -> LedgerLine | None:
-        rows = await self._rows("SELECT line, balance FROM ledger WHERE key = ?", [key])
-        return next((LedgerLine(*row) for row in rows), None)
-
-    async def add_line(self, account: str, line: LedgerLine, operator: str, key: str) -> None:
-        try:
-            await self._rows(
-                "INSERT INTO ledger VALUES (?, ?, ?, ?, ?)", [account, line.number, line.balance, operator, key]
-            )
-        except sqlite3.IntegrityError:
-            raise ConflictError from None
+    async def set_balance(self, shop: str, account: str, balance: int, clerk: str, key: str) -> int:
+        """Add a line, unless there is one with this key. Returns the balance of the line with this key."""
+        query = """INSERT INTO ledger VALUES (NULL, ?, ?, ?, ?, ?)
+            ON CONFLICT (key) DO UPDATE SET key = key RETURNING balance"""
+        [(balance,)] = await self._rows(query, [shop, account, balance, clerk, key])
+        return balance
 
 
 @contextlib.asynccontextmanager

@@ -60,9 +60,9 @@ async def open_model() -> AsyncIterator[Model]:
 
     async def ask(scope: Scope, history: list[Message]) -> Message:
         system = {"role": "system", "content": f"You help the staff of a shop's support desk.\n\n{scope.sdk_prompt()}"}
-        reply = await client.chat.completions.create(
-            model=name, messages=[system, *history], tools=openai_chat.tools(scope)
-        )
+        # A model may have written a lone surrogate, which the client could not send back.
+        messages = json.loads(json.dumps([system, *history], ensure_ascii=False).encode(errors="replace"))
+        reply = await client.chat.completions.create(model=name, messages=messages, tools=openai_chat.tools(scope))
         return reply.choices[0].message.to_dict()
 
     async with AsyncOpenAI() as client:

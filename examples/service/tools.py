@@ -7,13 +7,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from dsh_sched import Allow, Ask, Claims, Scope, ToolError, ToolRunContext, tool
-from dsh_sched.policies import limit, mask_errors, retry
+from dsh_sched import Allow, Ask, Claims, Scope, ToolExecution, ToolRunContext, tool
+from dsh_sched.policies import limit
 
-from .database import ConflictError, Database, LedgerLine
+from .database import Database
 
-CARRIER_LIMIT = 4  # Requests at once, from each worker.
+CARRIER_LIMIT = 4  # Requests at once, from all workers together.
 CREDIT_WITHOUT_APPROVAL = 100
+APPROVAL_SECONDS = 24 * 3600
 
 Account = Annotated[str, Field(pattern="^[a-z]+$")]  # One spelling, so that equal accounts have equal claims.
 
@@ -23,35 +24,33 @@ class Desk:
     """What a tool needs, and the model must neither see nor choose."""
 
     database: Database
-    operator: str
+    shop: str
+    clerk: str
 
 
-@tool(claims=lambda args: Claims(reads=[f"account/{args['account']}"], shared=True), idempotent=True)
+def account_of(args: dict, execution: ToolExecution) -> list[str]:
+    return [f"{execution.deps.shop}/{args['account']}"]
+
+
+@tool(claims=lambda args, execution: Claims(reads=account_of(args, execution)), read_only=True)
 async def balance(account: Account, ctx: ToolRunContext[Desk]) -> int:
     """How much store credit a customer has."""
-    return (await ctx.deps.database.last_line(account)).balance
+    return await ctx.deps.database.balance(ctx.deps.shop, account)
 
 
 @tool(
-    claims=lambda args: Claims(writes=[f"account/{args['account']}"], shared=True),
+    claims=lambda args, execution: Claims(writes=account_of(args, execution)),
     cancellable=False,  # After a Stop, the user still learns whether the money moved.
     idempotent=True,
 )
 async def credit(account: Account, amount: Annotated[int, Field(gt=0, le=10_000)], ctx: ToolRunContext[Desk]) -> int:
     """Give a customer store credit. Returns the new balance."""
-    database = ctx.deps.database
-    line = await database.line_with_key(ctx.idempotency_key)  # It is there if a crash came after the write.
-    if line is None:
-        last = await database.last_line(account)
-        line = LedgerLine(last.number + 1, last.balance + amount)
-        try:
-            await database.add_line(account, line, ctx.deps.operator, ctx.idempotency_key)
-        except ConflictError:  # The claim keeps out this worker's other calls, but not another process's.
-            raise ToolError("the account changed meanwhile, and no credit was given", code="CONFLICT") from None
-    return line.balance
+    desk = ctx.deps
+    before = await desk.database.balance(desk.shop, account)  # The claim keeps out the calls of every worker.
+    return await desk.database.set_balance(desk.shop, account, before + amount, desk.clerk, ctx.idempotency_key)
 
 
-@tool(is_concurrency_safe=True, timeout_ms=10_000, idempotent=True)
+@tool(read_only=True, timeout_ms=10_000)
 async def track(parcel: int, ctx: ToolRunContext[Desk]) -> str:
     """Ask the carrier where a parcel is."""
     if parcel == 13:
@@ -69,7 +68,7 @@ async def ask_about_large_credit(execution, next):
         # Policy comes before validation, so the arguments may have any shape.
         amount = execution.arguments.get("amount") if isinstance(execution.arguments, dict) else None
         if not (isinstance(amount, int | float) and amount <= CREDIT_WITHOUT_APPROVAL):
-            return Ask(f"credit above {CREDIT_WITHOUT_APPROVAL} needs a second look")
+            return Ask(f"credit above {CREDIT_WITHOUT_APPROVAL} needs a second look", expires_in=APPROVAL_SECONDS)
     return decision
 
 
@@ -78,5 +77,3 @@ def set_up(runtime: Scope) -> None:
         runtime.register(definition)
     runtime.on("tools/pre-execute", ask_about_large_credit)
     limit(runtime, ["track"], concurrent=CARRIER_LIMIT)
-    retry(runtime, ["credit"], attempts=5, delay_ms=10)
-    mask_errors(runtime)

@@ -2,15 +2,19 @@
 
 Nothing of a conversation stays in a worker between requests. The history is saved before each batch, and the batch
 is a durable run whose id is its place in that history. So any worker, also after a restart, can load the history and
-go on: the same id resumes the same run, and repeats none of its calls.
+go on: the same id resumes the same run, and repeats none of its calls. For the same reason it does no harm to start a
+turn twice. The one that comes second finds the run held, or the history saved, and ends.
 """
 
 import asyncio
+import collections
+import contextlib
 import logging
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-from dsh_sched import AbortSignal, Agent, Scope
+from dsh_sched import AbortSignal, Activity, Agent, Scope
 from dsh_sched.providers import openai_chat
 from dsh_sched.store import RunBusyError
 
@@ -21,113 +25,128 @@ from .tools import Desk
 logger = logging.getLogger(__name__)
 
 MAX_STEPS = 40
-STOP_POLL_SECONDS = 0.1
+REPORT_SECONDS = 0.2
+RECOVERY_SECONDS = 5
 
-Event = dict[str, Any]
 
+@dataclass(eq=False)
+class Turn:
+    conversation: Conversation
+    stop: AbortSignal = field(default_factory=AbortSignal)
+    news: dict[str, Any] = field(default_factory=dict)  # The activity that the database does not have yet.
 
-def is_answered(conversation: Conversation) -> bool:
-    history = conversation.history
-    return not history or (history[-1]["role"] == "assistant" and not history[-1].get("tool_calls"))
+    def hear(self, activity: Activity) -> None:
+        call = self.news.setdefault(self.conversation.run_id, {}).setdefault(activity.call_id, {})
+        call |= {"message": None, "total": None, **activity.to_json()}
+        if activity.kind == "ended":
+            call["has_run"] = True
 
 
 class Turns:
-    """The turns that this worker is running."""
+    """The turns that this worker is running. Leaving the block cancels them, which leaves their runs to be resumed."""
 
     def __init__(self, runtime: Scope, database: Database, model: Model) -> None:
         self._runtime = runtime
         self._database = database
         self._model = model
-        self._running: dict[asyncio.Task[None], tuple[str, AbortSignal]] = {}
+        self._running: set[Turn] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
-    def start(self, conversation: Conversation, answers: dict[str, Any]) -> AsyncIterator[Event]:
-        """The turn has a task of its own, so that it goes on if its reader leaves."""
-        events: asyncio.Queue[Event | None] = asyncio.Queue()
-        stop = AbortSignal()
-        task = asyncio.create_task(self._run(conversation, answers, stop, events))
-        self._running[task] = (conversation.id, stop)
-        task.add_done_callback(self._running.pop)
-        task.add_done_callback(lambda _: events.put_nowait(None))
-        return _until_none(events)
+    async def __aenter__(self) -> Self:
+        self._spawn(_repeat(self.recover, RECOVERY_SECONDS))
+        self._spawn(_repeat(lambda: self._report(*self._running, is_busy=True), REPORT_SECONDS))
+        return self
 
-    async def describe(self, conversation: Conversation) -> Event:
-        pending = []
-        if not is_answered(conversation):
-            with self._agent(conversation) as agent:
-                pending = [item.to_json() for run in await agent.runs() for item in run.pending]
+    async def __aexit__(self, *exception: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def start(self, conversation: Conversation) -> None:
+        """The turn has a task of its own, so that it goes on if the browser leaves."""
+        self._spawn(self._run(Turn(conversation)))
+
+    async def recover(self) -> None:
+        """Take up each run whose worker has stopped, and each that has an answer or an expiry to act on."""
+        for state in ("interrupted", "ready"):
+            for run in await self._runtime.runs(below=True, state=state):
+                if conversation := await self._database.conversation(run.path[-1]):
+                    self.start(conversation)
+
+    async def describe(self, conversation: Conversation) -> dict[str, Any]:
+        with self.agent(conversation) as agent:
+            pending = [] if conversation.is_answered else await agent.inbox()
         return {
-            "kind": "conversation",
             "history": conversation.history,
-            "is_answered": is_answered(conversation),
-            "pending": pending,
+            "calls": list(conversation.activity.get(conversation.run_id, {}).values()),
+            "pending": [item.to_json() for item in pending],
+            "is_answered": conversation.is_answered,
+            "is_busy": bool(conversation.is_busy),
         }
 
-    async def watch_for_stops(self) -> None:
-        """A Stop may reach any worker, so it comes by way of the database. Runs until it is cancelled."""
-        while True:
-            await asyncio.sleep(STOP_POLL_SECONDS)
-            running = list(self._running.values())
-            try:
-                stopped = await self._database.stopped_among(id for id, _ in running) if running else ()
-            except Exception:
-                logger.exception("could not look for Stops")
-                continue
-            for id, stop in running:
-                if id in stopped:
-                    stop.abort("the user pressed Stop")
+    @contextlib.contextmanager
+    def agent(self, conversation: Conversation) -> Iterator[Agent]:
+        """Runs are kept under the agents' names, so no conversation can reach those of another."""
+        desk = Desk(self._database, conversation.shop, conversation.clerk)
+        with self._runtime.agent(conversation.shop) as shop:
+            yield shop.agent(conversation.id, deps=desk)
 
-    async def interrupt_all(self) -> None:
-        """Unlike an abort, a cancellation leaves a run to be resumed."""
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+    def _spawn(self, work: Any) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.remove)
 
-    def _agent(self, conversation: Conversation) -> Agent:
-        """Runs are kept under the agent's name, so no conversation can reach those of another."""
-        return self._runtime.agent(conversation.id, deps=Desk(self._database, conversation.operator))
+    async def _report(self, *turns: Turn, is_busy: bool) -> None:
+        """A page or a Stop may reach any worker, so activity goes out, and Stops come in, by way of the database."""
+        news: dict[str, Any] = collections.defaultdict(dict)
+        for turn in turns:
+            news[turn.conversation.id] |= turn.news
+            turn.news = {}
+        stopped = await self._database.report(news, is_busy=is_busy) if turns else ()
+        for turn in turns:
+            if turn.conversation.id in stopped:
+                turn.stop.abort("the user pressed Stop")
 
-    async def _run(
-        self,
-        conversation: Conversation,
-        answers: dict[str, Any],
-        stop: AbortSignal,
-        events: asyncio.Queue[Event | None],
-    ) -> None:
+    async def _run(self, turn: Turn) -> None:
+        self._running.add(turn)
         try:
-            with self._agent(conversation) as agent:
-                agent.on("tools/activity", lambda activity: events.put_nowait(activity.to_json()))
-                await self._advance(agent, conversation, answers, stop)
-            events.put_nowait(await self.describe(conversation))
+            with self.agent(turn.conversation) as agent:
+                agent.on("tools/activity", turn.hear)
+                await self._advance(agent, turn)
         except (ConflictError, RunBusyError):
-            events.put_nowait({"kind": "error", "message": "Another request is working on this conversation."})
+            return
         except Exception:
-            logger.exception("a turn of conversation %s failed", conversation.id)
-            events.put_nowait({"kind": "error", "message": "Something went wrong. Continue to try again."})
+            logger.exception("a turn of conversation %s failed", turn.conversation.id)
+        finally:
+            self._running.remove(turn)
+        await self._report(turn, is_busy=False)
 
-    async def _advance(
-        self, agent: Agent, conversation: Conversation, answers: dict[str, Any], stop: AbortSignal
-    ) -> None:
-        history = conversation.history
+    async def _advance(self, agent: Agent, turn: Turn) -> None:
+        conversation, history = turn.conversation, turn.conversation.history
         for _ in range(MAX_STEPS):
-            if is_answered(conversation):
+            if conversation.is_answered:
                 return
+            if conversation.stop:
+                turn.stop.abort("the user pressed Stop")
             if history[-1].get("tool_calls"):
-                run_id = f"step-{len(history)}"
-                turn = await openai_chat.run(agent, history[-1], run_id=run_id, answers=answers, signal=stop)
-                if turn.batch.suspended:
+                done = await openai_chat.run(agent, history[-1], run_id=conversation.run_id, signal=turn.stop)
+                if done.batch.suspended:
+                    await self._report(turn, is_busy=True)
+                    if turn.stop.aborted:  # The Stop came as the run was being suspended.
+                        continue
                     return
-                history[-1:] = [turn.assistant, *turn.messages]
-                answers = {}
-                if turn.batch.aborted:
-                    history.append({"role": "assistant", "content": "Stopped."})
+                history[-1:] = [done.assistant, *done.messages]
+            elif turn.stop.aborted:
+                history.append({"role": "assistant", "content": "Stopped."})
             else:
                 history.append(await self._model(agent, history))
             await self._database.save(conversation)
 
 
-async def _until_none(events: asyncio.Queue[Event | None]) -> AsyncIterator[Event]:
+async def _repeat(step: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
-        event = await events.get()
-        if event is None:
-            return
-        yield event
+        try:
+            await step()
+        except Exception:
+            logger.exception("a task in the background failed, and will try again")
+        await asyncio.sleep(seconds)
