@@ -16,7 +16,7 @@ from dsh_sched._core.scheduler.tickets import Places, Starts
 from dsh_sched.store import Locker, MemoryStore, StoreError, open_store
 
 
-@pytest.fixture(params=["memory", "sqlite", "postgres"])
+@pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def connect(request, tmp_path):
     if request.param == "memory":
         store = MemoryStore()
@@ -168,6 +168,7 @@ async def test_the_nested_call_that_closes_a_circle_across_workers_fails_alone(c
         await one.gate.wait(early)
 
 
+@pytest.mark.slow
 async def test_a_rate_holds_across_workers(connect):
     starts = []
 
@@ -220,6 +221,7 @@ async def test_when_the_store_fails_waiters_fail_holders_are_told_and_nothing_is
         await worker.take(writes=["b"])
 
 
+@pytest.mark.slow
 @pytest.mark.loops
 async def test_a_holder_is_told_when_the_store_hangs_for_longer_than_it_vouched():
     store, thawed = Faulty(), threading.Event()
