@@ -81,13 +81,16 @@ class Index:
                 self.folders.update(spec.submodule_search_locations or ())
 
     def add_path(self, path: str) -> None:
-        """Add a file, or a folder less the names that begin with a dot. Raises if it is not there."""
+        """Add a file, or a folder less its dot files and files of secrets. Raises if it is not there."""
+        from .file_names import HIDDEN, Patterns, parts_of  # Few templates need it.
+
         os.stat(path)
-        if os.path.isdir(path):
-            self._add_folder(path)
-        else:
-            self.files.add(path)
-            self.folders.add(path)
+        hidden = Patterns(HIDDEN, with_copies=True)
+        self.folders.add(path)
+        for file in _files_at(path):
+            names = os.path.relpath(file, path), os.path.relpath(os.path.realpath(file), os.path.realpath(path))
+            if not any(hidden.covering(parts_of(name)) for name in names):
+                self.files.add(file)
 
     def as_tree(self) -> dict[str, list[str]]:
         """The names in each folder, from ``/`` down. Bytecode counts as a part of its source."""
@@ -111,16 +114,11 @@ class Index:
         if spec:
             self.packages.add(name)
             for path in spec.submodule_search_locations or [str(spec.origin)]:
-                self.add_path(path)
+                self._add_folder(path)
 
     def _add_folder(self, top: str, excluded: re.Pattern[str] | None = None) -> None:
         self.folders.add(top)
-        for folder, below, names in os.walk(top):
-            for found in (below, names):
-                found[:] = [name for name in found if not name.startswith((".", "__pycache__"))]
-                if folder == top and excluded:
-                    found[:] = [name for name in found if not excluded.fullmatch(name)]
-            self.files.update(f"{folder}/{name}" for name in names)
+        self.files.update(_files_at(top, excluded))
 
 
 class _Distribution:
@@ -168,6 +166,18 @@ def _spec_of(name: str) -> importlib.machinery.ModuleSpec | None:
     except ValueError:
         return None
     return spec if isinstance(spec, importlib.machinery.ModuleSpec) else None
+
+
+def _files_at(top: str, excluded: re.Pattern[str] | None = None) -> Iterator[str]:
+    """The file itself, or those below a folder, less the names that begin with a dot."""
+    if os.path.isfile(top):
+        yield top
+    for folder, below, names in os.walk(top):
+        for found in (below, names):
+            found[:] = [name for name in found if not name.startswith((".", "__pycache__"))]
+            if folder == top and excluded:
+                found[:] = [name for name in found if not excluded.fullmatch(name)]
+        yield from (f"{folder}/{name}" for name in names)
 
 
 def _modules_in(top: str) -> Iterator[str]:

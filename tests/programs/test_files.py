@@ -239,16 +239,19 @@ async def test_redaction_holds_in_every_mode_and_the_hidden_text_is_never_overwr
     equip(bench.scope, root)
     redact(bench.scope, "second")
     code = """
-        import shutil
-        shutil.copy("notes.txt", "/tmp/copy")
-        seen = [open("notes.txt", "rb").read().decode(), open("/tmp/copy").read()]
+        seen = [open("notes.txt", "rb").read().decode(), open("notes.txt").read()]
         for encoding in ("base64", "utf-8", "latin-1"):
             seen.append((await tools.read_file(path="notes.txt", encoding=encoding))["text"])
         return seen
     """
     assert await bench.value(code) == ["first line\n[hidden] line\nno ending"] * 5
     before = state(root)
-    for code in ("import os; os.rename('notes.txt', 'b')", "with open('notes.txt', 'r+') as file: file.write('x')"):
+    copy = "import shutil; shutil.copy('notes.txt', '/tmp/copy')"
+    for code in (
+        copy,
+        "import os; os.rename('notes.txt', 'b')",
+        "with open('notes.txt', 'r+') as file: file.write('x')",
+    ):
         assert "policy hid a part" in (await bench.run(code)).text
         assert state(root) == before
 

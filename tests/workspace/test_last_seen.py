@@ -6,11 +6,12 @@ import pathlib
 import sqlite3
 import subprocess
 import sys
+import threading
 
 import anyio
 import pytest
 
-from dsh_sched import Accept, Block, ToolCall, open_runtime, policies, tool
+from dsh_sched import AbortSignal, Accept, Block, ToolCall, open_runtime, policies, tool
 from dsh_sched.store import MemoryStore, StoreError
 from dsh_sched.workspace import workspace_tools
 
@@ -350,3 +351,102 @@ async def test_reading_a_database_leaves_the_hosts_locks_on_it(call, root):
         assert count_elsewhere() == "(1,)"
     await call("read_file", path="f")
     assert len(os.listdir("/proc/self/fd")) <= descriptors - 5
+
+
+OPEN, REWRITE = program("open('f').read()"), program("Path('f').write_text('mine')")
+PEEP = ToolCall("", "read_file", {"path": "f", "limit": 1})
+
+
+@pytest.mark.parametrize(
+    ("is_session", "before", "after", "is_kept"),
+    [
+        (False, READ, [OPEN, WRITE], True),
+        (False, READ, [OPEN, REWRITE], True),
+        (False, READ, [OPEN, PEEP, WRITE], True),
+        (False, WRITE, [program("Path('f').write_text(open('f').read() + '!')"), WRITE], True),
+        (True, OPEN, [READ, REWRITE], True),
+        (False, READ, [OPEN, READ, WRITE], False),
+        (False, READ, [program("open('f').read()\nPath('f').write_text('mine')")], False),
+        (False, OPEN, [READ, REWRITE], False),
+        (True, OPEN, [OPEN, REWRITE], False),
+        (True, READ, [READ, REWRITE, WRITE, REWRITE], False),
+    ],
+)
+async def test_a_read_vouches_only_for_the_one_who_made_it(root, make, is_session, before, after, is_kept):
+    make({"f": "one\n"})
+    async with open_workspace(root, mode="both") as runtime:
+        agent = runtime.agent("chat", session=is_session)
+        await agent.execute(before)
+        make({"f": "one\ntheirs\n"})
+        results = [await agent.execute(call) for call in after]
+    assert [result.is_error for result in results] == [False] * (len(after) - 1) + [is_kept], results[-1].text
+    assert ("theirs" in (root / "f").read_text()) is is_kept
+
+
+async def test_a_read_by_a_program_that_is_undone_does_not_count(root, make):
+    make({"f": "old"})
+    signal = AbortSignal()
+
+    @tool
+    async def stop() -> None:
+        signal.abort()
+
+    async with open_workspace(root, mode="both") as runtime:
+        runtime.register(stop)
+        agent = runtime.agent("chat", session=True)
+        await agent.execute(program("text = open('f').read()"))
+        make({"f": "theirs"})
+        undone = await agent.execute(program("text = open('f').read()\nawait tools.stop()"), signal=signal)
+        assert "as they were before" in undone.text
+        assert "has changed since" in (await agent.execute(program("Path('f').write_text(text)"))).text
+    assert (root / "f").read_text() == "theirs"
+
+
+async def test_notes_are_never_stored_on_the_event_loop(root, make):
+    threads = set()
+
+    class Watched(MemoryStore):
+        def hold(self, scope, name, *, create):
+            threads.add(threading.current_thread())
+            return super().hold(scope, name, create=create)
+
+    async def hide(execution, result, proceed):
+        return Accept(content="hidden") if execution.arguments.get("limit") == 9 else await proceed()
+
+    async with open_workspace(root, store=Watched()) as runtime:
+        runtime.on("tools/post-execute", hide)
+        for content, options in [("a\nb", {}), ("c\nd", {"limit": 1}), ("c\nd", {"offset": 2}), ("c\nd", {"limit": 9})]:
+            make({"f": content})
+            await runtime.execute(ToolCall("", "read_file", {"path": "f", **options}))
+        assert "policy hid a part" in (await runtime.execute(WRITE)).text
+    assert threads and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize(("is_by_listener", "padding"), [(False, 0), (True, 0), (False, 33 * 2**20)])
+async def test_a_file_that_policy_alters_is_not_copied_and_the_error_names_that_cause(
+    root, make, is_by_listener, padding
+):
+    async def hide(execution, result, proceed):
+        if execution.name != "read_file":
+            return await proceed()
+        return Accept(value={**result.value, "text": result.value["text"].replace("sk-1", "****")})
+
+    make({"f": "\n" * padding + "sk-1"})
+    async with open_workspace(root, mode="both") as runtime:
+        runtime.on("tools/post-execute", hide) if is_by_listener else policies.redact(runtime, [r"sk-\d"])
+        for code in ["shutil.copy('f', 'g')", "Path('f').write_text(open('f').read())"][: 1 if padding else 2]:
+            text = (await runtime.execute(program(code))).text
+            assert "policy hid a part" in text and "has changed" not in text
+    assert os.listdir(root) == ["f"]
+
+
+async def test_a_database_is_not_copied_without_the_rows_in_its_wal_file(root):
+    with contextlib.closing(sqlite3.connect(root / "app.db", isolation_level=None)) as host:
+        host.executescript("pragma journal_mode = wal; create table t (n); insert into t values (1)")
+        async with open_workspace(root, mode="both") as runtime:
+            copy = program(
+                "shutil.copy('app.db', 'b.db')\nreturn sqlite3.connect('b.db').execute('select n from t').fetchall()"
+            )
+            assert "is in use" in (await runtime.execute(copy)).text
+            host.execute("pragma wal_checkpoint(truncate)")
+            assert (await runtime.execute(copy)).value["result"] == [[1]]

@@ -240,3 +240,56 @@ async def test_python_and_preloaded_code_are_read_only_whatever_the_patterns(roo
         for folder in (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), *dsh_sched.__path__):
             call = equip(runtime.agent("elsewhere"), folder, read_only=[])
             assert code_of(await call("write_file", path="absent.pth", action="remove")) == "PROTECTED"
+
+
+async def test_server_lists_remote_urls_and_copies_of_secrets_are_hidden(call, make, root):
+    secrets = [
+        ".mcp.json",
+        ".cursor/mcp.json",
+        ".flaskenv",
+        ".git/config",
+        ".git/modules/a/b/config",
+        "#.env#",
+        ".env~",
+    ]
+    secrets += ["..env.swp", "k.pem.bak", "k.key.~2~", "id_rsa.old.1", "secrets copy.json", ".ssh_backup/config"]
+    plain = ["notes.txt.bak", "#notes#", "id_rsa.pub", "config", "report-2024", ".git/HEAD"]
+    make(dict.fromkeys(secrets + plain, "text"))
+    assert [name for name in secrets + plain if await reads(call, name) != {"PROTECTED"}] == plain
+
+
+async def test_a_protected_link_at_any_depth_protects_its_target(call, make, root):
+    make(dict.fromkeys(["conf/real.txt", "conf/d/config.json", "conf/d/plain", "conf/hook", "a/b/c"], "text"))
+    assert await reads(call, "conf/real.txt") == {None}
+    links = {"a/b/.env": "../../conf/real.txt", "a/.docker": "../conf/d", ".git/hooks/pre-push": "../../conf/hook"}
+    for link, target in links.items():
+        (root / link).symlink_to(target)
+    assert await reads(call, "conf/real.txt") == await reads(call, "conf/d/config.json") == {"PROTECTED"}
+    assert await changes(call, "conf/hook") == {"PROTECTED"}
+    assert await reads(call, "conf/hook") == await reads(call, "conf/d/plain") == {None}
+
+
+async def test_what_python_runs_at_its_start_cannot_be_made(call, root, monkeypatch):
+    monkeypatch.syspath_prepend(root)
+    for path in ("sitecustomize.py", "src/usercustomize.py", "sitecustomize/__init__.py", "start.pth"):
+        assert await changes(call, path) == {"PROTECTED"}, path
+    assert not (await call("write_file", path="models/weights.pth", content="")).is_error
+
+
+async def test_a_preloaded_folder_comes_without_its_secrets_unless_they_are_named(root, make):
+    make(dict.fromkeys([".env", "data/.env", "data/prod.env", "data/k.pem", "data/ca.pem", "data/r.csv"], "text"))
+    (root / "data/settings").symlink_to("../.env")
+    async with open_runtime(
+        mode="both", sandbox=SandboxConfig(preload=[root / "data", root / "data/ca.pem"])
+    ) as runtime:
+        code = f"import os\nreturn sorted(os.listdir({str(root / 'data')!r}))"
+        result = await equip(runtime, root)("run_code", description="List", code=code)
+    assert result.value["result"] == ["ca.pem", "r.csv"]
+
+
+async def test_copytree_reports_the_hidden_files_that_it_left_out(call, root):
+    result = await call("run_code", description="Copy", code="import shutil\nshutil.copytree('app', 'a')")
+    assert result.is_error and "'app/.env.local', 'a/.env.local', 'It is hidden" in result.text
+    code = "import shutil\nshutil.copytree('app', 'b', ignore=shutil.ignore_patterns('.env*'))"
+    assert not (await call("run_code", description="Copy", code=code)).is_error
+    assert os.listdir(root / "a") == os.listdir(root / "b") == ["main.py"]

@@ -10,7 +10,7 @@ TREE = [".flags", "README.md", "app/[id]/page.tsx", "src/a.py", "src/deep/b.py",
 
 @pytest.fixture
 def tree(make):
-    make(dict.fromkeys([*TREE, ".git/config", "node_modules/m/i.py"], "one\nNeedle two\n"))
+    make(dict.fromkeys([*TREE, ".git/HEAD", "node_modules/m/i.py"], "one\nNeedle two\n"))
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def tree(make):
         ({"pattern": "app/[id]/*"}, ["app/[id]/page.tsx"]),
         ({"pattern": "README.md"}, ["README.md"]),
         ({"pattern": "**/node_modules/**"}, ["node_modules/m/i.py"]),
-        ({"pattern": "*", "path": ".git"}, [".git/config"]),
+        ({"pattern": "*", "path": ".git"}, [".git/HEAD"]),
         ({"pattern": "missing/*"}, []),
     ],
 )

@@ -34,9 +34,29 @@ def adapt(shutil: Any) -> None:
         TREE.rename(src, target)
         return target
 
+    copy_entries = vars(shutil)["_copytree"]
+
+    def copy_folder(*, entries: list[Any], src: Any, dst: Any, ignore: Any, **options: Any) -> Any:
+        """A hidden file is in no listing. It is reported as ``copytree`` reports any file that it could not copy."""
+        listed = {entry.name for entry in entries}
+        hidden = [name for name in TREE.workspace.protected_in(TREE.absolute(src)) if name not in listed]
+        ignored = ignore(os.fspath(src), hidden) if ignore and hidden else ()
+        errors = [
+            (posixpath.join(src, name), posixpath.join(dst, name), "It is hidden, and was left out")
+            for name in hidden
+            if name not in ignored
+        ]
+        try:
+            copy_entries(entries=entries, src=src, dst=dst, ignore=ignore, **options)
+        except shutil.Error as error:
+            errors += error.args[0]
+        if errors:
+            raise shutil.Error(errors)
+        return dst
+
     defaults = shutil.copytree.__defaults__
     shutil.copytree.__defaults__ = tuple(copy2 if default is shutil.copy2 else default for default in defaults)
-    vars(shutil).update(copyfile=copyfile, copy=copy, copy2=copy2, copystat=copystat, move=move)
+    vars(shutil).update(copyfile=copyfile, copy=copy, copy2=copy2, copystat=copystat, move=move, _copytree=copy_folder)
 
 
 def _inside(target: Any, source: Any) -> Any:

@@ -106,6 +106,11 @@ class Workspace(Place):
         unstored = [draft.path for draft in self.drafts if posixpath.dirname(draft.path) == path]
         return found | {posixpath.basename(each): self.info(each) for each in unstored}
 
+    def protected_in(self, folder: str) -> list[str]:
+        """The hidden and read-only names in a folder that has just been listed."""
+        paths = (f"{WORKSPACE}/{name}" for name in self._protected)
+        return [posixpath.basename(path) for path in paths if posixpath.dirname(path) == folder]
+
     def check_movable(self, folder: str) -> None:
         for name in self._protected:
             raise failure(errno.EACCES, folder, f"The folder cannot be moved, as {name!r} is hidden or read-only")

@@ -52,8 +52,7 @@ class Change:
         with unless_missing(), root.open(name) as (file, _):  # The version of a large file is not its digest.
             if hashlib.file_digest(file, "sha256").hexdigest() == expected:
                 return version
-        message = f"{name!r} is not as it was read, and was left as it is: it has changed since, or policy hid a part"
-        raise WorkspaceError(message, code="CHANGED")
+        raise self.seen.mismatch(name)
 
     def write(self, data: bytes, version: str) -> FileWritten:
         root, name = self.root, self.name
@@ -126,8 +125,6 @@ def move_here(
             if result.error is not None:
                 raise WorkspaceError(f"{source!r} cannot be moved: {result.error.message}", code="ACCESS_DENIED")
             part = result.value["next_part"] if may_alter_results(context) else None
-            if change.seen.was_altered(source):
-                raise WorkspaceError(f"{source!r} cannot be moved, as policy hid a part of it", code="CHANGED")
         return await anyio.to_thread.run_sync(link, version)
 
     if content is None:
@@ -136,8 +133,7 @@ def move_here(
         return read_and_link(root.version(source))
     data, version = root.read_version(source)
     if data != content:
-        message = f"{source!r} is not as it was read, and was left as it is: it has changed since, or policy hid a part"
-        raise WorkspaceError(message, code="CHANGED")
+        raise change.seen.mismatch(source)
     return link(version)
 
 

@@ -36,6 +36,13 @@ def check_not_in_use(root: Root, name: str) -> None:
             )
 
 
+def check_is_whole(root: Root, name: str) -> None:
+    """Raise if a copy of this file alone would lack rows of a database, or have half a transaction."""
+    for ending in ("-wal", "-journal"):
+        if os.path.lexists(os.path.join(root.path, name + ending)) and _start_of(root, name + ending)[:1].strip(b"\0"):
+            check_not_in_use(root, name)
+
+
 def needs_sqlite(root: Root, name: str, data: bytes) -> bool:
     """Whether ``data`` would replace a database that an idle connection may have open."""
     if not (_is_in_rollback_mode(data) and _is_in_rollback_mode(_start_of(root, name))):

@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
-from dsh_sched import ToolError, ToolExecution, ToolExecutionResult
+from dsh_sched import Agent, ToolError, ToolExecution, ToolExecutionResult, ToolExecutionToken
 from dsh_sched._core.pipeline.call import call_of
 from dsh_sched._core.pipeline.hooks import EXECUTE, POST_EXECUTE, REDACT
 from dsh_sched._core.ptc.leftovers import leave
@@ -26,6 +26,26 @@ def when_program_ends(execution: ToolExecution, discard: Callable[[], None]) -> 
     """Have it called once the program that made this call has ended for good. For any other caller it never is."""
     if execution.parent is not None:
         leave(call_of(execution.parent), discard)
+
+
+def before_result(token: ToolExecutionToken, work: Callable[[], None]) -> None:
+    """Have ``work`` done in a thread before that call's result comes out. If it raises, the call fails."""
+    call_of(token).add_last_work(work)
+
+
+def caller_key(execution: ToolExecution) -> str | None:
+    """What the program that made this call is known by, also once it is resumed. It is ``None`` for a model's call."""
+    is_program = execution.parent is not None and execution.schema is not None
+    return call_of(cast(ToolExecutionToken, execution.parent)).idempotency_key if is_program else None
+
+
+def is_in_session(execution: ToolExecution) -> bool:
+    return isinstance(execution.scope, Agent) and execution.scope.session is not None
+
+
+def has_succeeded(token: ToolExecutionToken) -> bool:
+    result = call_of(token).attempts.result
+    return result is not None and not result.is_error
 
 
 def may_alter_results(execution: ToolExecution) -> bool:

@@ -26,6 +26,7 @@ from dsh_sched import (
 )
 
 from .._screening import MARGIN_BYTES, is_screening, screened
+from ._databases import check_is_whole
 from ._details import FileDetails, details_of
 from ._host import body_result
 from ._listing import fitting, listing, measure, rows_of
@@ -108,10 +109,14 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
         root = workspace.for_call(context)
         name, seen = root.admit(path), Seen(root, context)
         with _noting_absence(root, seen, name, peek=peek):
+            if peek:
+                check_is_whole(root, name)
             if encoding == "base64":
                 content, version, is_screened = _read_part(root, name, part, skip_large)
             else:
                 content, version, is_screened = _read_text(root, name, encoding, offset, limit)
+        if peek and (is_screened or (skip_large and content["truncated"] and _has_screened_part(root, name))):
+            raise _cannot_copy(name)
         seen.note_read(
             name, version, is_whole=_span(context.arguments, content) == (1, None), peek=peek, is_screened=is_screened
         )
@@ -123,6 +128,8 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
             return
         seen, value = Seen(workspace, execution), read.value
         # A program is given the value, and a model the content, to which a policy may have added.
+        if execution.arguments.get("peek") and not result.is_error and result.value["text"] != value["text"]:
+            raise _cannot_copy(value["path"])
         if result.is_error or result.value["text"] != value["text"]:
             seen.retract(value["path"], is_withheld=not execution.signal.aborted)
         elif execution.schema is None and ToolResult(read.content[:1]).text not in result.text:
@@ -153,6 +160,15 @@ def _noting_absence(root: Root, seen: Seen, name: str, *, peek: bool) -> Iterato
         if error.code == "NOT_FOUND":
             seen.note_read(name, ABSENT, peek=peek)
         raise root.explained(error, name) from None
+
+
+def _cannot_copy(name: str) -> WorkspaceError:
+    return WorkspaceError(f"{name!r} cannot be copied or moved, as policy hid a part of it", code="WITHHELD")
+
+
+def _has_screened_part(root: Root, name: str) -> bool:
+    parts = range(root.status(name).st_size // _PART_BYTES + 1) if is_screening() else ()
+    return any(_read_part(root, name, part, skip_large=False)[2] for part in parts)
 
 
 def _span(args: Mapping[str, Any], value: Mapping[str, Any]) -> tuple[int, int | None]:

@@ -22,12 +22,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import Self
 
+from dsh_sandbox.file_names import folded
 from dsh_sched import ToolArgsError, ToolError, ToolExecution
 
 from ._descriptors import opened
 from ._host import reserved_files
 from ._nearest import describe_lookalike
-from ._protection import DRAFT, Protection, Rules, folded
+from ._protection import DRAFT, Protection, Rules
 from ._replacing import copy_rights, has_same_rights, turn_in
 
 ABSENT = "absent"

@@ -9,6 +9,7 @@ Whatever follows calls from the side is a `Watcher`. A durable run must also hol
 """
 
 import contextvars
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
 
@@ -35,6 +36,7 @@ from .site import Site
 from .stop import Stop
 
 _QUEUED = Phase.QUEUED
+_LAST_WORK_LOCK = threading.Lock()
 _AGENT_CLOSED = failure("the agent was closed before the call started", "AgentClosedError", "AGENT_CLOSED")
 
 
@@ -152,7 +154,7 @@ class Call:
     __slots__ = (
         *("origin", "call_id", "name", "schema", "uid", "context", "watchers", "watchers_below", "record", "signal"),
         *("arguments", "binding", "stop", "attempts", "phase", "result", "is_reviewed", "mode", "waited_for"),
-        *("_execution", "_stable_key", "__weakref__"),
+        *("last_work", "_execution", "_stable_key", "__weakref__"),
     )
     mode: ToolExecutionMode  # How the scheduler started the call. This and the next are set when it begins.
     waited_for: str | None  # The uid of the last conflicting call to end before this one could start.
@@ -179,6 +181,7 @@ class Call:
         self.is_reviewed = False
         self.record: CallRecord | None = None
         self.watchers_below: tuple[Watcher, ...] = ()  # They hear of the approvals of every call beneath this one.
+        self.last_work: tuple[Callable[[], None], ...] = ()  # It may block, and is done at the commit's end.
         self._execution: ToolExecution | None = None
         self._stable_key: str | None = None  # The idempotency key of a call beneath a composite tool in a durable run.
         if parent is not None and origin.run is None and parent.has_lasting_key:
@@ -218,6 +221,11 @@ class Call:
     def make_durable(self, record: CallRecord) -> None:
         self.record = record
 
+    def add_last_work(self, work: Callable[[], None]) -> None:
+        """From any thread."""
+        with _LAST_WORK_LOCK:
+            self.last_work += (work,)
+
     def let_watch_below(self, watcher: Watcher) -> None:
         self.watchers_below = (watcher,)
 
@@ -254,6 +262,7 @@ class Call:
         """Let go of what is large, since a call that has a token or a record is in a cycle with that."""
         del self.context, self.result
         if self._execution is not None or self.record is not None:
+            self.last_work = ()
             self.attempts.release()
             self.arguments.release()
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import attrs
 
+from ..backends.threads import finish_off_loop
 from ..tools.definition import ContentHook
 from ..values.content import ContentBlock, freeze_content, text_of
 from ..values.errors import ToolError, ToolFailure, is_a
@@ -47,6 +48,8 @@ async def commit(call: Call, grace: Grace) -> ToolExecutionResult | Parked:
             result = _in_place_of(result, call.attempts.aborted_result())
         if binding.finalize_content is not None:
             result = _rewritten(call, result, binding.finalize_content, "finalize_content")
+        if call.last_work:
+            result = await _after_last_work(call, result)
     except Parking as parking:
         return parking.parked
     if has_secrets:
@@ -69,6 +72,14 @@ async def _reviewed(
             result = await _decided(call, result, await waterfall(listeners, (call.execution, result), _accept))
         except BaseException as error:
             result = _after_failure(call, result, error, f"{POST_EXECUTE} listener")
+    return result
+
+
+async def _after_last_work(call: Call, result: ToolExecutionResult) -> ToolExecutionResult:
+    try:
+        await finish_off_loop(call.origin.site.backend, lambda: [work() for work in call.last_work])
+    except BaseException as error:
+        return _after_failure(call, result, error, "finalize_content")
     return result
 
 
