@@ -14,6 +14,9 @@ because asyncio passes the request straight on to the future that the task await
 
 `asyncio.run` ends by cancelling every task that is left, while the loop stands still. That would break through
 shields, and come on top of the caller's own cancellation. So a task that runs calls only reports it.
+
+anyio cancels by a plain ``task.cancel(message)``, and itself knows its own cancellations only by how that message
+begins. `Task` has nothing else to go by, so `check_anyio` makes sure of the wording whenever a runtime opens.
 """
 
 import asyncio
@@ -25,20 +28,52 @@ from typing import Any, Self
 import anyio
 
 _ANYIOS_MARK = "Cancelled via cancel scope"
+_PROBE_REASON = "dsh-sched probe"
+
+
+def _is_anyios(message: object) -> bool:
+    return isinstance(message, str) and message.startswith(_ANYIOS_MARK)
+
+
+async def check_anyio(loop: asyncio.AbstractEventLoop) -> None:
+    """Have anyio cancel a task, and raise `RuntimeError` unless `Task` would recognise that and find its reason."""
+
+    async def provoke() -> object:
+        message = None
+        with anyio.CancelScope() as scope:
+            scope.cancel(_PROBE_REASON)
+            try:
+                await loop.create_future()
+            except asyncio.CancelledError as error:
+                message = error.args[0] if error.args else None
+        return message
+
+    waiter = Waiter(loop)
+    probe = asyncio.Task(provoke(), loop=loop, name="dsh-sched anyio check")
+    probe.add_done_callback(lambda task: waiter.wake())
+    cancellation = await waiter.park()
+    if cancellation is not None:
+        raise cancellation
+    message = probe.result()
+    if not (_is_anyios(message) and _PROBE_REASON in str(message)):
+        raise RuntimeError(
+            f"this release of anyio words its cancellations in a way that dsh-sched does not know ({message!r:.200}), "
+            "so a tool's clean-up could be cut short; upgrade dsh-sched, or install an earlier anyio"
+        )
 
 
 class Task(asyncio.Task[Any]):
-    """Never made by the loop's task factory: an eager task would run before its maker knows of it."""
+    """The loop's task factory never makes these, since an eager task would run before its maker knows of it."""
 
     def __init__(
         self, coroutine: Coroutine[Any, Any, Any], on_shutdown: Callable[[], object] | None, **options: Any
     ) -> None:
         self._on_shutdown = on_shutdown
         self.has_started = False  # Its coroutine sets this.
-        self._undelivered: dict[str, anyio.CancelScope] = {}  # Inner scopes, by the reason that anyio was given.
+        self._undelivered: dict[str, anyio.CancelScope] = {}  # Each inner scope is under anyio's reason.
         # anyio's task groups can take back requests that were never theirs, so `cancelling` may not show these.
         self.delivered: set[str] = set()
-        self._users_requests = 0  # Of anyio scopes of the user's that are still unwinding.
+        self._users_requests = 0  # This counts the requests of the user's anyio scopes that are still unwinding.
         super().__init__(coroutine, **options)
 
     def expect(self, reason: str, inner: anyio.CancelScope) -> None:
@@ -60,7 +95,7 @@ class Task(asyncio.Task[Any]):
         if not self.has_started:  # Else none of its code would run, and what it was to do would never be done.
             self.get_loop().call_soon(self.cancel, msg)
             return True
-        if isinstance(msg, str) and msg.startswith(_ANYIOS_MARK):
+        if _is_anyios(msg):
             msg = self._on_anyios_request(msg)
         return super().cancel(msg)
 
@@ -87,7 +122,7 @@ class Task(asyncio.Task[Any]):
 
 
 class Timer:
-    """Never early. A loop's own timer may be, by the resolution of its clock."""
+    """This timer never fires early. A loop's own may, by the resolution of its clock."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, time: float, function: Callable[[], object]) -> None:
         self._loop = loop
@@ -130,7 +165,7 @@ class CancelScope:
 
     @property
     def cancel_called(self) -> bool:
-        """Also true while anything else has asked to cancel the task."""
+        """This is also true while anything else has asked to cancel the task."""
         return self._is_cancelled or (self._task is not None and self._task.cancelling() > self._cancels_before)
 
     def cancel(self) -> None:
@@ -166,7 +201,7 @@ class CancelScope:
         if self._is_cancelled and isinstance(task, Task):
             task.forget(self._reason())
         self._inner.__exit__(None, None, None)
-        self._outer.__exit__(None, None, None)  # Takes back its own requests, so any that remain are another's.
+        self._outer.__exit__(None, None, None)  # It takes back its own requests, so any others are another's.
         if self._is_cancelled and isinstance(error, asyncio.CancelledError):
             self.cancelled_caught = task.cancelling() <= self._cancels_before
         return self.cancelled_caught

@@ -6,7 +6,7 @@ import contextvars
 import functools
 import math
 import socket
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -15,7 +15,7 @@ import outcome
 import trio
 
 from . import interface
-from .asyncio_cancellation import CancelScope, Task, Timer, Waiter
+from .asyncio_cancellation import CancelScope, Task, Timer, Waiter, check_anyio
 from .job import Job
 
 _T = TypeVar("_T")
@@ -31,9 +31,13 @@ class AsyncioBackend:
         self._writers: dict[int, asyncio.Future[None]] = {}
         self._on_shutdown: Callable[[], object] | None = None
 
-    def running(self, on_shutdown: Callable[[], object]) -> contextlib.AbstractAsyncContextManager[interface.Tasks]:
+    @contextlib.asynccontextmanager
+    async def running(self, on_shutdown: Callable[[], object]) -> AsyncIterator[interface.Tasks]:
+        await check_anyio(self._loop)
         self._on_shutdown = on_shutdown
-        return _Tasks(self._loop, None)  # These may outlive every call, so only their own cancellation would end them.
+        # These tasks may outlive every call, so only their own cancellation would end them.
+        async with _Tasks(self._loop, None) as tasks:
+            yield tasks
 
     def is_current(self) -> bool:
         try:
@@ -156,7 +160,7 @@ class _Tasks:
         self._on_shutdown = on_shutdown
         self._tasks: set[Task] = set()
         self._errors: list[BaseException] = []
-        self._owner: asyncio.Task[Any] | None = None  # While the block runs.
+        self._owner: asyncio.Task[Any] | None = None  # This is set only while the block runs.
         self._cancels_before = 0
         self._is_interrupted = False
         self._joining: Waiter | None = None
@@ -270,7 +274,7 @@ class _Attempt:
         context = contextvars.copy_context()
         task = Task(run(), self._on_shutdown, loop=self._loop, name="dsh-sched body", context=context)
         self._from_outside = await waiter.park(None if self._shield else self.cancel)
-        for variable, value in context.items():  # What the body has set, as if it had run in this task.
+        for variable, value in context.items():  # The body's settings hold as if it had run in this task.
             if variable.get(waiter) is not value:
                 variable.set(value)
         return outcomes.pop().unwrap()
