@@ -131,7 +131,7 @@ async def ping() -> None: ...
 
 async def measure(opener, name, log):
     definition, call = INPUTS[name]()
-    gc.collect()  # So that building the input leaves no collection due.
+    gc.collect()  # Building the input must leave no collection due.
     longest = 0.0
 
     async def keep_calling(agent):
@@ -156,7 +156,7 @@ async def measure(opener, name, log):
         del result
         await anyio.sleep(0.05)
         gc.collect(1)  # A call is a cycle, and freeing what it held is part of its cost.
-        await anyio.sleep(0.5)
+        await anyio.sleep(0.05)
         tasks.cancel_scope.cancel()
     print(f"{name:40} wait {longest * 1000:4.0f} ms   in all {spent:6.2f} s   {outcome}", flush=True)
 

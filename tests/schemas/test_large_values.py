@@ -6,7 +6,6 @@ import json
 import random
 import sys
 import threading
-import time
 from datetime import date
 from typing import Annotated
 
@@ -18,7 +17,7 @@ from dsh_sandbox.lossless import Freezer
 from dsh_sched import AbortSignal, Claims, ToolCall, tool
 from dsh_sched._core.values import parsing
 from dsh_sched._core.values.json import LARGE, NotJsonError, freeze, is_large, kept_texts, to_ascii, to_text
-from dsh_sched._core.values.large import freeze_large, is_huge, keep_text, to_json_bytes, to_json_text
+from dsh_sched._core.values.large import HostFreezer, freeze_large, keep_text, to_json_bytes, to_json_text
 from loops import open_runtime
 
 pytestmark = pytest.mark.loops
@@ -66,6 +65,10 @@ class Name(str):
     pass
 
 
+class RowByRow(HostFreezer):
+    freeze_in_bulk = Freezer.freeze_in_bulk
+
+
 @pytest.mark.parametrize(
     "odd",
     [
@@ -94,7 +97,7 @@ def test_a_table_that_is_frozen_in_bulk_gets_the_verdict_of_its_rows_one_by_one(
     table = [{"a": number, "b": "text"} for number in range(600)]
     table[place] = odd
     frozen = verdict(freeze_large)
-    assert frozen == verdict(freeze)
+    assert frozen == verdict(RowByRow().freeze)
     assert isinstance(frozen, str) or all(type(row) not in (dict, list) for row in frozen)
 
 
@@ -107,18 +110,6 @@ def test_a_kept_text_goes_into_an_event_for_as_long_as_it_is_held():
     assert json.loads(to_ascii(event))["data"]["arguments"] == "kept"
     held.clear()
     assert id(value) not in kept_texts
-
-
-def test_a_huge_value_is_hidden_from_the_collector_and_freeing_it_spares_what_others_hold():
-    value = freeze_large({"rows": [["é"]] * 60_000, "more": [["é"]] * 60_000})
-    rows, row = value["rows"], value["more"][-1]
-    assert is_huge(rows)
-    assert not gc.is_tracked(row)
-    references = sys.getrefcount(row)
-    del value
-    while sys.getrefcount(row) == references:
-        time.sleep(0.005)
-    assert (rows, row) == ([["é"]] * 60_000, ["é"])
 
 
 @dataclasses.dataclass
@@ -238,18 +229,17 @@ async def test_an_abort_while_large_arguments_are_checked_answers_every_call():
     assert [result.error.info.code for result in batch.results] == ["ABORTED_BEFORE_DISPATCH"] * 3
 
 
-async def test_full_collections_wait_only_for_the_body_that_holds_huge_arguments():
-    usual = gc.get_threshold()
-
+async def test_the_collector_is_left_alone_while_a_body_holds_large_arguments():
     @tool
-    async def hold(rows: list) -> int:
-        return gc.get_threshold()[2]
+    async def hold(rows: list) -> list:
+        return [gc.isenabled(), *gc.get_threshold()]
 
+    usual = [gc.isenabled(), *gc.get_threshold()]
+    call = ToolCall("c", "hold", {"rows": [[1]] * 100_000}).snapshot()
     async with open_runtime() as runtime:
         runtime.register(hold)
-        assert (await runtime.execute(ToolCall("c", "hold", {"rows": [[]] * 100_000}))).value > 10**9
-    while gc.get_threshold() != usual:
-        time.sleep(0.005)
+        assert (await runtime.execute(call)).value == usual
+    assert gc.is_tracked(call.arguments["rows"][-1])
 
 
 class Entry(pydantic.BaseModel, strict=True):

@@ -536,3 +536,10 @@ async def test_two_classes_of_one_name_keep_their_own_schemas():
 async def test_what_user_code_raises_while_a_value_is_encoded_is_not_passed_off_as_ours():
     result = await run(giving(list[date], map(date.fromisoformat, ["soon"])))
     assert (result.is_error, result.error.info) == (True, None)
+
+
+@pytest.mark.parametrize("annotation", [date, time, datetime, Annotated[datetime, msgspec.Meta(tz=True)], uuid.UUID])
+async def test_only_a_wrong_date_or_time_is_answered_with_how_to_write_one(annotation):
+    result = await run(taking(annotation)[0], subject="next Tuesday")
+    assert result.error.info.code == "INVALID_ARGS"
+    assert ("2024-01-31T09:00:00Z" in result.text) == (annotation is not uuid.UUID)

@@ -9,7 +9,7 @@ _T = TypeVar("_T")
 
 
 async def off_loop(backend: Backend, function: Callable[[], _T], *, shield: bool = False) -> _T:
-    """Call it in a thread. With none to be had it is called here, as a stall is better than a failed call."""
+    """Call the function in a thread, or here if none can be had, as a stall is better than a failed call."""
     try:
         return await backend.run_thread(function, "dsh-sched large value", shield=shield)
     except ThreadUnavailable:
@@ -17,7 +17,7 @@ async def off_loop(backend: Backend, function: Callable[[], _T], *, shield: bool
 
 
 async def finish_off_loop(backend: Backend, function: Callable[[], _T]) -> _T:
-    """The same, but its outcome stands whatever is cancelled. Only for a job of a driver, which hears of that too."""
+    """Do as `off_loop` does, but drop a cancellation. Only a driver's job may, as the driver hears of it too."""
     values: list[_T] = []
     errors: list[BaseException] = []
 

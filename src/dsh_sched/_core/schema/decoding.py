@@ -3,7 +3,9 @@
 Containers are walked here and not in a library, as a C call that is given all of a large value holds the GIL.
 """
 
+import datetime
 import functools
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +16,8 @@ from .faults import Path
 from .nodes import Node, Run
 
 Decode: TypeAlias = Callable[[Any, "Decoding"], Any]
+
+_HOW_TO_WRITE_TIMES = "; write a date as 2024-01-31, a time as 09:00:00, and both as 2024-01-31T09:00:00Z"
 
 
 class Decoding(Run):
@@ -66,12 +70,14 @@ def then(decode: Decode, finish: Callable[[Any], Any]) -> Decode:
 
 
 def by_msgspec(annotation: Any, decode_other: Callable[[type, Any], Any]) -> Decode:
+    bare = typing.get_args(annotation)[0] if typing.get_origin(annotation) is typing.Annotated else annotation
+    advice = _HOW_TO_WRITE_TIMES if bare in (datetime.date, datetime.time, datetime.datetime) else ""
+
     def decode(value: Any, run: Decoding) -> Any:
         try:
             return msgspec.convert(thaw(value), annotation, str_keys=True, dec_hook=decode_other)
         except msgspec.ValidationError as error:
-            example = "; write a date as 2024-01-31, a time as 09:00:00, and both as 2024-01-31T09:00:00Z"
-            raise ValueError(f"{error}{example if 'RFC3339' in str(error) else ''}") from error
+            raise ValueError(f"{error}{advice}") from error
 
     return decode
 
@@ -157,7 +163,7 @@ class Named:
 
 
 def fields(decoders: Mapping[Any, Decode]) -> Decode:
-    """Gives a dict, from an object or from an array whose items are in the order of ``decoders``."""
+    """The decoder gives a dict, from an object or from an array whose items are in the order of ``decoders``."""
 
     def decode(value: Any, run: Decoding) -> Any:
         decoded = {}
@@ -178,14 +184,14 @@ def constructor(cls: type, factories: Mapping[str, Callable[[], Any]]) -> Callab
                 given[name] = factory()
         try:
             return cls(**given)
-        except TypeError as error:  # As the validators of attrs raise.
+        except TypeError as error:  # The validators of attrs raise this.
             raise ValueError(str(error)) from error
 
     return build
 
 
 def union(decoders: Sequence[Decode], exact: set[type], nodes: Callable[[], list[Node]]) -> Decode:
-    """The first member that fits. A value of an ``exact`` type stays as it is, so ``float | int`` keeps an int."""
+    """The first member that fits decodes. A value of an ``exact`` type stays, so ``float | int`` keeps an int."""
     members = functools.cache(lambda: list(zip(nodes(), decoders, strict=True)))
 
     def decode(value: Any, run: Decoding) -> Any:

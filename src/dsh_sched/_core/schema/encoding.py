@@ -17,14 +17,14 @@ import msgspec
 from ..values.json import LARGE, NotJsonError, to_text
 from ..values.large import HostFreezer
 from .faults import quote
-from .models import dump_large, looks_large
+from .models import looks_large
 from .records import is_secret
 
 _TEXTUAL = {datetime.date, datetime.datetime, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID}
 
 
 class Encoder(HostFreezer):
-    """For one value. After `TooMuchWork` it can be given a higher ``limit`` and that value again."""
+    """An encoder serves one value. After `TooMuchWork` it can be given a higher ``limit`` and that value again."""
 
     __slots__ = ("_drained",)
 
@@ -43,8 +43,7 @@ class Encoder(HostFreezer):
                 self._drained[id(value)] = (value, list(value))
             return self.freeze(self._drained[id(value)][1], depth)
         if hasattr(type(value), "__pydantic_serializer__") and hasattr(value, "model_dump") and looks_large(value):
-            self.spend(LARGE)
-            return self.freeze(dump_large(value), depth)
+            self.spend(LARGE)  # The dump would otherwise be made on the loop, and then again in a thread.
         if isinstance(value, (str, int, float)) and not isinstance(value, enum.Enum):
             return super().freeze_other(value, depth)
         return self.freeze(_one_level(value), depth)
@@ -63,7 +62,7 @@ class Encoder(HostFreezer):
 
 
 def _one_level(value: Any) -> Any:
-    """Something nearer to JSON, whose members may need the same."""
+    """Bring a value one step nearer to JSON. Its members may need the same."""
     if type(value) in _TEXTUAL:
         return msgspec.to_builtins(value)
     if isinstance(value, enum.Enum):

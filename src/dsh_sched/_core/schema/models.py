@@ -1,9 +1,11 @@
-"""pydantic's models to and from JSON, by pydantic.
+"""pydantic validates its own models.
 
-Each way is one call that holds the GIL. Its validator also tries every member of a union in full, so a recursive
-union takes twice as long with each level. Where either matters, the model's core schema is rebuilt with two changes
-that alter no result: a union whose members have distinct tags goes by the tag, and each item of a large value passes
-through a Python function, where other threads get their turn.
+It does so in one call that holds the GIL. It also tries every member of a union in full, so a recursive union takes
+twice as long with each level. Where either matters, the model's core schema is rebuilt with two changes that alter
+no result: a union whose members have distinct tags goes by the tag, and each item of a large value passes through a
+Python function, where other threads get their turn.
+
+Compiling that schema takes pydantic's private ``_use_prebuilt``. Where it is missing, the model's own validator serves.
 """
 
 import functools
@@ -26,7 +28,7 @@ def by_pydantic(model: Any) -> Decode:
     rebuilt = functools.cache(functools.partial(_rebuilt_validator, model))
 
     def validate(value: Any) -> Any:
-        text = to_json_bytes(value)  # By way of JSON text, so that a strict model still takes dates and enums.
+        text = to_json_bytes(value)  # A strict model takes dates and enums only from JSON text.
         validator = rebuilt(is_large(value))
         if validator is not None:
             try:
@@ -67,29 +69,12 @@ def looks_large(instance: Any) -> bool:
     return False
 
 
-def dump_large(instance: Any) -> Any:
-    """As ``model_dump`` would."""
-    import pydantic_core
-
-    def pausing(schema: Any) -> Any:
-        passing_on = pydantic_core.core_schema.wrap_serializer_function_ser_schema(
-            lambda item, serialize: serialize(item), schema=schema
-        )
-        return pydantic_core.core_schema.any_schema(serialization=passing_on)
-
-    serializer = None
-    if _has_stock_method(type(instance), "model_dump"):
-        schema = _rebuilt(instance.__pydantic_core_schema__, lambda node: _with_members(node, pausing))
-        serializer = _compiled(pydantic_core.SchemaSerializer, schema)
-    dump = instance.model_dump if serializer is None else functools.partial(serializer.to_python, instance)
-    return dump(mode="json", by_alias=True)
-
-
 def _rebuilt_validator(model: Any, is_for_large: bool) -> Any:
-    """None if there is nothing to gain, or if the model or this release of pydantic does not allow it."""
+    """The result is `None` if there is nothing to gain, or if the model or this pydantic does not allow it."""
+    import pydantic
     import pydantic_core
 
-    if not _has_stock_method(model, "model_validate_json"):
+    if inspect.getattr_static(model, "model_validate_json") is not vars(pydantic.BaseModel)["model_validate_json"]:
         return None
     schema = model.__pydantic_core_schema__
     definitions = {each["ref"]: each for each in schema.get("definitions", ())}
@@ -105,20 +90,11 @@ def _rebuilt_validator(model: Any, is_for_large: bool) -> Any:
         return tagged or (_with_members(node, pausing) if is_for_large else node)
 
     schema = _rebuilt(schema, changed)
-    return _compiled(pydantic_core.SchemaValidator, schema) if is_for_large or (definitions and tagged_unions) else None
-
-
-def _has_stock_method(model: type, name: str) -> bool:
-    import pydantic
-
-    return inspect.getattr_static(model, name) is vars(pydantic.BaseModel)[name]
-
-
-def _compiled(compile: Any, schema: Any) -> Any:
-    import pydantic_core
-
+    if not (is_for_large or (definitions and tagged_unions)):
+        return None
     try:
-        return compile(schema, _use_prebuilt=False)  # Or else it would take each model's own, and not the rebuilt.
+        # Without the flag, each model would be checked by its own validator, and not by the rebuilt one.
+        return pydantic_core.SchemaValidator(schema, _use_prebuilt=False)
     except (TypeError, pydantic_core.SchemaError):
         return None
 
@@ -129,7 +105,7 @@ def _rebuilt(node: Any, change: Callable[[dict[str, Any]], dict[str, Any]]) -> A
         return [_rebuilt(item, change) for item in node]
     if not isinstance(node, dict):
         return node
-    if not isinstance(node.get("type"), str):  # Fields by name, say.
+    if not isinstance(node.get("type"), str):  # It is no schema, but may hold some, as fields by name do.
         return {key: _rebuilt(item, change) for key, item in node.items()}
     return change({key: item if key in _NOT_SCHEMAS else _rebuilt(item, change) for key, item in node.items()})
 
@@ -152,7 +128,7 @@ def _by_tag(union: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any
 
 
 def _tags_of(choice: Any, definitions: dict[str, Any]) -> dict[str, list[str]]:
-    """A model's fields that allow only certain strings. None if code of its own sees the input first."""
+    """Find a model's fields that allow only certain strings. It has none if its own code sees the input first."""
     while isinstance(choice, dict) and choice["type"] in ("definition-ref", "function-after"):
         choice = definitions.get(choice["schema_ref"]) if "schema_ref" in choice else choice["schema"]
     if not isinstance(choice, dict) or choice["type"] != "model" or choice.get("custom_init"):

@@ -1,15 +1,15 @@
-"""The body of a ``@tool``: decode, call, encode. For an async function, much of either leaves the loop."""
+"""The body of a ``@tool`` decodes the arguments, calls the function and encodes its value.
 
-import contextlib
+An async function runs on the loop, but a large argument or value of its is converted in a thread.
+"""
+
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from ..schema.encoding import Encoder
 from ..values.json import LARGE, LargeDict, TooMuchWork
-from ..values.large import free_gradually, full_collections, is_huge
 from .definition import Arguments, ContextFreeBody, off_loop_for
 from .signature import Signature
 
@@ -25,31 +25,16 @@ class FunctionBody:
         except TooMuchWork:
             values = None
         if values is None:
-            value = await self._decode_off_loop_and_call(arguments, context)
-        else:
-            value = await signature.call(values, context)
+            values = await off_loop_for(context, functools.partial(signature.decode, arguments, promptly=False))
+        value = await signature.call(values, context)
         return value if signature.takes_as_it_is(value) else await self._encoded(value, context)
 
     def in_thread(self, arguments: Arguments, context: object) -> object:
         signature = self._signature
-        if is_huge(arguments):
-            with _holding(arguments) as held:
-                value = signature.call(self._decode_into(held, arguments), context)
-        else:
-            value = signature.call(signature.decode(arguments, promptly=False), context)
+        value = signature.call(signature.decode(arguments, promptly=False), context)
         if inspect.isawaitable(value):  # An async function behind a plain decorator shows itself only now.
             return self._finish(value, context)
         return value if signature.takes_as_it_is(value) else signature.encode(value, Encoder(sys.maxsize))
-
-    async def _decode_off_loop_and_call(self, arguments: Arguments, context: object) -> object:
-        with _holding(arguments) as held:
-            decode = functools.partial(self._decode_into, held, arguments)
-            return await self._signature.call(await off_loop_for(context, decode), context)
-
-    def _decode_into(self, held: list[Any], arguments: Arguments) -> dict[str, Any]:
-        values = self._signature.decode(arguments, promptly=False)
-        held += values.values()
-        return values
 
     async def _finish(self, pending: Any, context: object) -> object:
         value = await pending
@@ -70,20 +55,3 @@ class _BodyWithoutContext(FunctionBody, ContextFreeBody):
 
 def body_of(signature: Signature) -> FunctionBody:
     return FunctionBody(signature) if signature.takes_context else _BodyWithoutContext(signature)
-
-
-@contextlib.contextmanager
-def _holding(arguments: Arguments) -> Iterator[list[Any]]:
-    """The function's own copy of huge arguments may be millions of objects, which the collector must be able to see.
-
-    So full collections wait until it has returned, and what is put in the list is then freed a little at a time.
-    """
-    held: list[Any] = []
-    if not is_huge(arguments):
-        yield held
-        return
-    release = full_collections.put_off()
-    try:
-        yield held
-    finally:
-        free_gradually(held, then=release)

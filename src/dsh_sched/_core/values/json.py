@@ -45,10 +45,10 @@ __all__ = [
 
 
 class KeptText:
-    """A large value's JSON, made off the loop for what will need it on the loop. It is found while it lives."""
+    """A large value's JSON, made off the loop. `to_ascii` uses it for as long as anything holds this object."""
 
     def __init__(self, value: object) -> None:
-        self._value = value  # So that no other takes its id.
+        self._value = value  # While the value is held, no other can take its id.
         self.utf8: bytes | None = None
         self.ascii: bytes | None = None
         kept_texts[id(value)] = self
@@ -74,18 +74,18 @@ def to_ascii(value: object) -> bytes:
     try:
         if (data := encoded(value)).isascii():
             return data
-    except TypeError:  # A subclass of str.
+    except TypeError:  # The value holds a subclass of str.
         pass
     return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
 
 
 def to_ascii_each(values: list[object]) -> list[bytes]:
-    """`to_ascii` of each value that is not bytes already."""
+    """Apply `to_ascii` to each value that is not bytes already."""
     return [value if type(value) is bytes else to_ascii(value) for value in values]
 
 
 def to_ascii_line(value: object) -> bytes:
-    """`to_ascii` and a line break, with no second copy of a large text."""
+    """Do as `to_ascii` does and add a line break, with no second copy of a large text."""
     if kept_texts and _holds_kept_text(value):
         return b"".join([*_pieces_with_kept_texts(value), b"\n"])
     return to_ascii(value) + b"\n"

@@ -1,31 +1,23 @@
 """Large values, handled so that no single step holds the GIL for long.
 
 A worker thread that runs Python gives the event loop a turn every few milliseconds. One that is inside a C call
-gives none, and three such calls grow with a value: encoding it, a full collection while it lives, and freeing it.
+gives none, so a large value is frozen and encoded in many short calls. The garbage collector belongs to the host
+program, and is left alone.
 """
 
-import _thread
-import functools
-import gc
 import io
 import itertools
 import sys
-import threading
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from dsh_sandbox.lossless import (
-    LARGE,
     MAX_DEPTH,
     NEVER_LARGE,
     CheckedDict,
     CheckedList,
     Freezer,
-    FrozenDict,
     FrozenList,
-    LargeDict,
-    LargeList,
     is_large,
 )
 from dsh_sandbox.wire import utf8
@@ -33,31 +25,14 @@ from dsh_sandbox.wire import utf8
 from .json import KeptText, kept_texts, to_ascii, to_text
 from .rows import ROWS_AT_ONCE, frozen_rows
 
-_HUGE = 25 * LARGE  # From here on, collecting or freeing a value takes several milliseconds.
-_GRACE_SECONDS = 0.01
-_FREED_AT_ONCE = 4096
 _MEMBERS_AT_ONCE = 48  # Each may be just short of large.
 _CHARS_AT_ONCE = 2**18
 _ALWAYS_FROZEN = frozenset([str, bool, type(None)])
 _CHECKED = (CheckedDict, CheckedList)
 
 
-class HugeDict(LargeDict):
-    __slots__ = ()
-
-    def __del__(self) -> None:
-        free_gradually([self])
-
-
-class HugeList(LargeList):
-    __slots__ = ()
-
-    def __del__(self) -> None:
-        free_gradually([self])
-
-
 class HostFreezer(Freezer):
-    """Hides a huge value from the collector, and has it freed a little at a time."""
+    """The host's freezer also takes subclasses of scalars, and freezes a table many rows at a time."""
 
     __slots__ = ()
 
@@ -81,21 +56,11 @@ class HostFreezer(Freezer):
             self.spend(weight)
             list.__setitem__(copy, stretch, rows)
             done += len(rows)
-            if self.weight > LARGE:  # Early, or the rows would set off a full collection.
-                list(map(_untrack(), rows))
         return enumerate(itertools.islice(copy, done, None), done)
-
-    def finish(self, copy: FrozenDict | FrozenList[Any], weight: int) -> None:
-        if self.weight > _HUGE:
-            _untrack()(copy)  # Sound, as a frozen value can be no part of a cycle.
-        if weight > _HUGE:
-            copy.__class__ = HugeDict if isinstance(copy, dict) else HugeList
-        elif weight > LARGE:
-            super().finish(copy, weight)
 
 
 def _as_its_base(value: Any) -> Any:
-    """An instance of a subclass of ``str``, ``int`` or ``float`` as just that. None of the subclass's code runs."""
+    """Copy an instance of a subclass of ``str``, ``int`` or ``float`` to that type, running none of its code."""
     for base, copy in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
         if issubclass(type(value), base) and type(value) not in (base, bool):
             return copy(value)
@@ -103,85 +68,10 @@ def _as_its_base(value: Any) -> Any:
 
 
 def freeze_large(value: Any, limit: int = sys.maxsize) -> Any:
-    """`freeze`, for what the host's own code gives, which may be huge. Past ``limit`` it raises `TooMuchWork`."""
+    """Freeze what the host's own code gives, which may be large. Past ``limit`` this raises `TooMuchWork`."""
     kind = type(value)
     is_frozen = kind in _ALWAYS_FROZEN or (kind is int and -(2**64) < value < 2**64) or isinstance(value, _CHECKED)
     return value if is_frozen else HostFreezer(limit).freeze(value)
-
-
-@functools.cache
-def _untrack() -> Callable[[object], None]:
-    try:
-        import ctypes
-
-        return ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
-    except (ImportError, AttributeError):  # Not every Python is built with it.
-        return lambda container: None
-
-
-def free_gradually(objects: list[Any], then: Callable[[], None] = lambda: None) -> None:
-    """Take over a list, and let go of its contents one object at a time in a thread."""
-    try:
-        _thread.start_new_thread(_free, (objects, then))  # `threading` takes locks, which a finalizer must not.
-    except RuntimeError:
-        objects.clear()
-        then()
-
-
-def _free(objects: list[Any], then: Callable[[], None]) -> None:
-    # Whoever gave them up may still be on the way out of a frame that refers to them.
-    time.sleep(_GRACE_SECONDS)
-    item = object()
-    unshared = sys.getrefcount(item)
-    while objects:
-        item = objects.pop()
-        is_small = isinstance(item, (FrozenDict, FrozenList)) and not is_huge(item)
-        if not is_small and sys.getrefcount(item) == unshared:
-            objects += _taken_apart(item)
-    then()
-
-
-def _taken_apart(item: Any) -> list[Any]:
-    """What must be held so that letting go of ``item`` frees little. Nobody else can see it, so it may be emptied."""
-    if type(item) in (list, HugeList) and len(item) > _FREED_AT_ONCE:
-        parts = [item, *item[-_FREED_AT_ONCE:]]
-        list.__delitem__(item, slice(-_FREED_AT_ONCE, None))
-    elif type(item) in (dict, HugeDict) and len(item) > _FREED_AT_ONCE:
-        parts = [item, *(dict.popitem(item)[1] for _ in range(_FREED_AT_ONCE))]
-    else:
-        parts = gc.get_referents(item)
-    return [part for part in parts if type(part) not in (str, int, float)]
-
-
-class _FullCollections:
-    """Puts off the collector's passes over the whole heap. Young objects are collected as ever."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._holders = 0
-        self._threshold = 0
-
-    def put_off(self) -> Callable[[], None]:
-        """Until the function that it returns is called."""
-        with self._lock:
-            self._holders += 1
-            if self._holders == 1:
-                young, middle, self._threshold = gc.get_threshold()
-                gc.set_threshold(young, middle, 2**31 - 1)
-        return self._release
-
-    def _release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders:
-                gc.set_threshold(*gc.get_threshold()[:2], self._threshold)
-
-
-full_collections = _FullCollections()
-
-
-def is_huge(value: object) -> bool:
-    return isinstance(value, (HugeDict, HugeList))
 
 
 def keep_text(value: Any, text: str | None = None, *, as_utf8: bool = False, as_ascii: bool = True) -> KeptText | None:
@@ -197,12 +87,12 @@ def keep_text(value: Any, text: str | None = None, *, as_utf8: bool = False, as_
 
 
 def to_json_text(value: Any) -> str:
-    """`to_text` of a frozen value, in short steps."""
+    """Do as `to_text` does for a frozen value, in short steps."""
     return "".join(_pieces(value, to_text)) if is_large(value) else to_text(value)
 
 
 def to_json_bytes(value: Any) -> bytes:
-    """`to_ascii` of a frozen value, in short steps."""
+    """Do as `to_ascii` does for a frozen value, in short steps."""
     if not is_large(value):
         return to_ascii(value)
     data = io.BytesIO()

@@ -28,7 +28,7 @@ _BOUNDARIES = {"{": ("},{", 1), "[": ("],[", 1), '"': (',"', 0)}
 
 
 def parse_frozen(text: str, freezer: Freezer, depth: int = 0) -> Any:
-    """Raises `ValueError`, or `TooMuchWork` past the freezer's limit."""
+    """Text that is not JSON raises `ValueError`, and work past the freezer's limit raises `TooMuchWork`."""
     parser = _Parser(text, freezer)
     value = parser.value(depth)
     if parser.next_character():
