@@ -26,6 +26,8 @@ MAY_USE_THE_CORE = (
     "policies/_redact.py",
     "workspace/_host.py",
 )
+# These modules of the core are formats and plumbing, which an edge would otherwise have to write a second time.
+SHARED_WITH_EDGES = ("durable.answers", "schema.references", "stores.holding")
 
 
 def module_name(path):
@@ -77,7 +79,8 @@ def test_an_edge_imports_only_public_names_from_below(layer):
         if parts[0] == "_screening":  # Redaction must reach a file's bytes before a tool cuts them.
             return layer in ("policies", "workspace")
         if parts[0] == "_core":
-            return path.relative_to(PACKAGE).as_posix().startswith(MAY_USE_THE_CORE)
+            is_shared = ".".join(parts[1:3]) in SHARED_WITH_EDGES
+            return is_shared or path.relative_to(PACKAGE).as_posix().startswith(MAY_USE_THE_CORE)
         if (layer, parts[0]) == ("integrations", "providers"):  # What is sent to a model is written only there.
             return True
         if parts[0] not in [*EDGES[EDGES.index(layer) :], *FRONTS]:

@@ -81,6 +81,7 @@ async def test_arguments_and_result_are_typed_with_recursion_and_unions(load):
         ({"type": "object", "additionalProperties": {"type": "boolean"}}, dict[str, bool]),
         ({"enum": ["a", 1, None]}, Literal["a", 1] | None),
         ({"allOf": [{"$ref": "#/$defs/Id"}], "$defs": {"Id": {"type": "string"}}}, str),
+        ({"allOf": [{"$ref": "#id"}], "$defs": {"Id": {"$anchor": "id", "type": "string"}}}, str),
         ({"type": "array", "prefixItems": [{"type": "string"}], "items": {"type": "integer"}}, list[str | int]),
         ({"type": "array", "items": {"type": "string"}, "allOf": [{"minItems": 1}]}, list[str]),
         ({"not": {"type": "null"}}, Any),

@@ -173,8 +173,8 @@ def _servers(
     try:
         return parse_servers(entries, folder=folder, workspace=workspace, on_file=on_file)
     except ValueError as error:
-        server = re.match(r"MCP server '(.+?)':", str(error))
-        found = server and re.search(rf'"{re.escape(server[1])}"\s*:|\bmcp\."?{re.escape(server[1])}\b', source.text)
+        server = re.escape(getattr(error, "server", ""))
+        found = server and re.search(rf'"{server}"\s*:|\bmcp\."?{server}\b', source.text)
         raise source.error(str(error), found.start() if found else None) from None
 
 

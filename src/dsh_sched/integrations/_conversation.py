@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from .. import RunBusyError, Scope
+from .._core.stores.holding import holding
 from ..store import StoreError
 from ._frameworks import in_thread
 
@@ -161,20 +162,16 @@ class TurnNote:
         place, name = json.dumps(["turns", *self._scope.path]), digest(conversation)
 
         def edit() -> list[OpenTurn]:
-            with _locks[hash(name) % len(_locks)]:
-                hold = store.hold(place, name, create=change is not None)
+            with _locks[hash(name) % len(_locks)], holding(store, place, name, create=change is not None) as hold:
                 if hold is None:
                     return []
-                try:
-                    turns = _read(hold.entries[-1]) if hold.entries else []
-                    if change is not None and (turns := change(turns)):
-                        note = {"version": _VERSION, "turns": [attrs.asdict(turn) for turn in turns]}
-                        hold.append([json.dumps(note).encode()])
-                    elif change is not None:
-                        hold.delete()
-                    return turns
-                finally:
-                    hold.release()
+                turns = _read(hold.entries[-1]) if hold.entries else []
+                if change is not None and (turns := change(turns)):
+                    note = {"version": _VERSION, "turns": [attrs.asdict(turn) for turn in turns]}
+                    hold.append([json.dumps(note).encode()])
+                elif change is not None:
+                    hold.delete()
+                return turns
 
         return await in_thread(edit)
 

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 import anyio
 import outcome
 
-from .. import Reject, Resolve, Scope
+from .. import Scope
+from .._core.durable.answers import WrongAnswerError, answer_from_json
 from ..aio import BlockingScope
 
 _T = TypeVar("_T")
@@ -56,12 +57,10 @@ def read_answers(answers: object) -> dict[str, Any]:
 
 
 def _read_answer(answer: object) -> object:
-    match answer:
-        case {"reject": str(message), **rest} if not rest:
-            return Reject(message)
-        case {"resolve": value, **rest} if not rest:
-            return Resolve(value)
-    return answer
+    try:
+        return answer_from_json(answer)
+    except WrongAnswerError:  # It may be a `Reject` or a `Resolve` already. If not, the run refuses it by its id.
+        return answer
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

@@ -16,6 +16,18 @@ NEEDS_EXTRA = 'needs the mcp extra: pip install ".[mcp]"'
 OAUTH_KEYS = ("client_id", "client_secret", "issuer", "redirect_uri", "scopes")
 
 
+class BadServerError(ValueError):
+    """One server's entry or name is wrong. The command finds the entry's line by ``server``."""
+
+    def __init__(self, server: str, problem: object) -> None:
+        super().__init__(server, problem)
+        self.server = server
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"MCP server {self.server!r}: {self.problem}"
+
+
 def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value.strip())
 
@@ -117,7 +129,7 @@ def check_names(servers: Mapping[str, object]) -> None:
     """A tool's name must say which server it belongs to, since permission rules go by it."""
     for name in servers:
         if not _is_text(name) or not name.isprintable():
-            raise ValueError(f"MCP server {name!r}: its name must be printable text")
+            raise BadServerError(name, "its name must be printable text")
         for other in servers:
             if other != name and f"{name}__".startswith(f"{other}__"):
-                raise ValueError(f"MCP server {name!r}: its tools could be taken for those of {other!r}; rename one")
+                raise BadServerError(name, f"its tools could be taken for those of {other!r}; rename one")

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import attrs
 
-from ._config import ServerConfig, check_names, logger
+from ._config import BadServerError, ServerConfig, check_names, logger
 from ._dialects import ALIASES, translate
 from ._text import printable
 from ._variables import NeedsItsClient, Variables
@@ -57,7 +57,7 @@ def parse_servers(
             faults[name] = error
     for name, fault in faults.items():
         if not servers:
-            raise ValueError(f"MCP server {name!r}: {fault}")
+            raise BadServerError(name, fault)
         _warn(name, f"it is left out: {fault}")
     check_names(servers)
     return servers

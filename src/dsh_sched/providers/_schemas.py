@@ -19,8 +19,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .._core.schema.references import References, dicts_in, item_schemas, types_of
 from ._names import alias
-from ._references import References, dicts_in, item_schemas, types_of
 from ._wire import Json
 
 _COPIED = (

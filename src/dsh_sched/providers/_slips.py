@@ -16,9 +16,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .. import FullSchema, validate_json_schema_value
+from .._core.schema.references import References, item_schemas, types_of
 from ._arguments import AmbiguousError, parse
 from ._names import alias, may_be_alias
-from ._references import References, item_schemas, types_of
 
 _Alternative: TypeAlias = tuple[Mapping[str, Any], ...]
 _ANYTHING: list[_Alternative] = [()]

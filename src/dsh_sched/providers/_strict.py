@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from ._references import types_of
+from .._core.schema.references import types_of
 from ._schemas import add_note
 from ._wire import Json
 

@@ -81,16 +81,25 @@ def word_for(answer: StandingAnswer) -> str:
     return answer if isinstance(answer, str) else "rejected" if isinstance(answer, Reject) else "resolved"
 
 
-def answer_to_json(answer: StandingAnswer) -> Any:
+def answer_to_json(answer: object) -> Any:
+    """Spell an answer in JSON. Anything else is left as it is, for whoever checks answers to refuse."""
     if isinstance(answer, Reject):
         return {"reject": answer.message}
-    return {"resolve": answer.value} if isinstance(answer, Resolve) else str.__str__(answer)
+    if isinstance(answer, Resolve):
+        return {"resolve": answer.value}
+    return str.__str__(answer) if isinstance(answer, str) else answer
 
 
-def answer_from_json(data: Any) -> Any:
-    if isinstance(data, str):
-        return data
-    return Reject(data["reject"]) if "reject" in data else Resolve(data["resolve"])
+def answer_from_json(data: object) -> Any:
+    """Read what `answer_to_json` wrote. Data of any other shape raises `WrongAnswerError`."""
+    match data:
+        case str():
+            return data
+        case {"reject": str(message), **others} if not others:
+            return Reject(message)
+        case {"resolve": value, **others} if not others:
+            return Resolve(value)
+    raise WrongAnswerError(f"{data!r:.100} is not an answer")
 
 
 def answer_to_bytes(answer: StandingAnswer) -> bytes | None:

@@ -9,8 +9,8 @@ import keyword
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
-from urllib.parse import unquote
 
+from ..schema.references import References
 from ..tools.definition import ToolDefinition
 from ..values.json import to_text
 
@@ -138,7 +138,7 @@ class _Types:
     """Annotations for the nodes of one schema. The named types that they need are added to ``types``."""
 
     def __init__(self, root: Mapping[str, Any], types: _Declared, taken: set[str]) -> None:
-        self._root = root
+        self._references = References(root)
         self._types = types
         self._taken = taken
         # By node, so that recursion ends and a shared type is declared once.
@@ -156,7 +156,7 @@ class _Types:
             literals = ", ".join(repr(option) for option in options if option is not None)
             return [*([f"Literal[{literals}]"] if literals else []), *(["None"] if None in options else [])]
         if isinstance(node.get("$ref"), str) and "properties" not in node:
-            return [self._reference(node["$ref"], hint, depth)]
+            return [self._reference(node, hint, depth)]
         kinds = node.get("type") or ("object" if "properties" in node else "array" if "items" in node else [])
         kinds = [kinds] if isinstance(kinds, str) else kinds
         if _is_union(node):
@@ -200,7 +200,7 @@ class _Types:
                 else:
                     always.setdefault(name, child)
             required |= dict.fromkeys(() if in_branch else _required(part))
-            pending += [(other, in_branch) for other in (*part.get("allOf", ()), self._target(part.get("$ref")))]
+            pending += [(other, in_branch) for other in (*part.get("allOf", ()), self._references.target(part))]
             pending += [(branch, True) for branch in (() if _is_union(node) else _branches(part))]
         return {
             name: (always.get(name, {"anyOf": sometimes.get(name, [])}), name in required)
@@ -225,8 +225,8 @@ class _Types:
         self._names[id(node)] = self._types.setdefault((hint, note + shape), (name, comment(note) + text))[0]
         return self._names[id(node)]
 
-    def _reference(self, reference: str, hint: str, depth: int) -> str:
-        target = self._target(reference)
+    def _reference(self, node: dict[str, Any], hint: str, depth: int) -> str:
+        reference, target = node["$ref"], self._references.target(node)
         if not isinstance(target, dict):
             return "Any"
         if known := self._aliases.get(id(target)):
@@ -240,15 +240,3 @@ class _Types:
         declared = name, f"{note}{name}: TypeAlias = {annotation!r}"
         self._aliases[id(target)] = self._types.setdefault((wanted, note + annotation), declared)[0]
         return self._aliases[id(target)]
-
-    def _target(self, reference: Any) -> Any:
-        if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-            return None
-        node: Any = self._root
-        try:
-            for step in unquote(reference).split("/")[1:]:
-                step = step.replace("~1", "/").replace("~0", "~")
-                node = node[int(step) if isinstance(node, list) else step]
-        except (LookupError, TypeError, ValueError):
-            return None
-        return node

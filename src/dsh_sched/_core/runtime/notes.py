@@ -14,10 +14,10 @@ run that is resumed thus finds what it saw itself, whatever its namesakes have s
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -25,7 +25,8 @@ from typing import Any, TypeAlias
 from ..durable.records import store_scope
 from ..durable.run import Run
 from ..pipeline.call import Call
-from ..stores.interface import RunBusyError, RunHold, RunStore
+from ..stores.holding import holding
+from ..stores.interface import RunStore
 
 Note: TypeAlias = Any  # JSON, or ``None`` where there is no note.
 _Page: TypeAlias = dict[str, Note]  # By the nonce of a durable run, oldest first, and under `_PATH`.
@@ -35,6 +36,7 @@ _MAX_PAGES = 200_000  # In memory.
 _MAX_PAGE_CHARS = 2**16
 _MAX_EDITIONS = 32  # Of a page, in its record.
 _BUSY_SECONDS = 20  # Longer than the default lease, so that a dead holder is outlasted.
+_holding = functools.partial(holding, wait_seconds=_BUSY_SECONDS)
 
 
 class Notebook:
@@ -142,25 +144,6 @@ def _stored_page(store: RunStore, path: tuple[str, ...], key: str) -> Iterator[_
             assert spare is not None
             spare.append([after])
         hold.delete()
-
-
-@contextlib.contextmanager
-def _holding(store: RunStore, scope: str, name: str, *, create: bool) -> Iterator[RunHold | None]:
-    """Others hold a page only for a moment, so this waits for them."""
-    deadline = time.monotonic() + _BUSY_SECONDS
-    while True:
-        try:
-            hold = store.hold(scope, name, create=create)
-            break
-        except RunBusyError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.005)
-    try:
-        yield hold
-    finally:
-        if hold is not None:
-            hold.release()
 
 
 def _nonce_of(call: Call) -> str | None:

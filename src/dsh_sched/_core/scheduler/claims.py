@@ -15,12 +15,13 @@ from ..tools.modes import Claims
 _T = TypeVar("_T")
 Key: TypeAlias = tuple[int, int]  # The hash of a name, and a lock. Names that collide would only wait needlessly.
 
-_READ, _WRITE, _READ_BELOW, _WRITE_BELOW = range(4)
-_CLASHES = {
-    _READ: (_WRITE, _WRITE_BELOW),
-    _WRITE: (_READ, _WRITE, _READ_BELOW, _WRITE_BELOW),
-    _READ_BELOW: (_WRITE,),
-    _WRITE_BELOW: (_READ, _WRITE),
+# Keys in a store are made with these numbers too, so they must never change.
+READ, WRITE, READ_BELOW, WRITE_BELOW = range(4)
+CLASHES = {
+    READ: (WRITE, WRITE_BELOW),
+    WRITE: (READ, WRITE, READ_BELOW, WRITE_BELOW),
+    READ_BELOW: (WRITE,),
+    WRITE_BELOW: (READ, WRITE),
 }
 _MAX_DEPTH = 1024  # A deeper name counts as its ancestor at this depth, which covers it.
 READS_EVERYTHING = Claims(reads=["/"])
@@ -58,7 +59,7 @@ class ClaimTable(Generic[_T]):
         ticket = self._tickets[owner] = _Ticket(owner, self._issued, keys)
         holders = self._holders
         for name, lock in ticket.keys:
-            for clash in _CLASHES[lock]:
+            for clash in CLASHES[lock]:
                 if (name, clash) in holders:
                     self._waiters.setdefault((name, clash), collections.deque()).append(ticket)
                     ticket.blockers += 1
@@ -95,7 +96,7 @@ class ClaimTable(Generic[_T]):
 
 def keys_of(claims: Claims) -> tuple[Key, ...]:
     keys: dict[Key, None] = {}
-    for names, here, below in ((claims.reads, _READ, _READ_BELOW), (claims.writes, _WRITE, _WRITE_BELOW)):
+    for names, here, below in ((claims.reads, READ, READ_BELOW), (claims.writes, WRITE, WRITE_BELOW)):
         for name in names:
             path = posixpath.normpath("/" + name.lstrip("/")).rstrip("/")
             hashed = 0
@@ -107,4 +108,4 @@ def keys_of(claims: Claims) -> tuple[Key, ...]:
 
 
 def clashes_with(keys: tuple[Key, ...]) -> list[Key]:
-    return [(name, clash) for name, lock in keys for clash in _CLASHES[lock]]
+    return [(name, clash) for name, lock in keys for clash in CLASHES[lock]]

@@ -14,15 +14,9 @@ from typing import NamedTuple
 
 from ..stores.locks import Standing, Ticket, Way
 from ..tools.modes import Claims
+from .claims import CLASHES, READ, READ_BELOW, WRITE, WRITE_BELOW
 
 # The four locks on a name are the two lowest bits of its key. Workers of every release must agree on all of this.
-_READ, _WRITE, _READ_BELOW, _WRITE_BELOW = range(4)
-_CLASHES = {
-    _READ: (_WRITE, _WRITE_BELOW),
-    _WRITE: (_READ, _WRITE, _READ_BELOW, _WRITE_BELOW),
-    _READ_BELOW: (_WRITE,),
-    _WRITE_BELOW: (_READ, _WRITE),
-}
 _MAX_DEPTH = 32  # A deeper name counts as its ancestor at this depth, which covers it.
 _MAX_ROOM = 2**31 - 1
 
@@ -134,12 +128,12 @@ def _way_of_place(key: int, room: float) -> Way:
 
 def _way_of_claims(claims: Claims, ancestors: Sequence[Lender]) -> Way:
     keys: set[int] = set()
-    for names, here, below in ((claims.reads, _READ, _READ_BELOW), (claims.writes, _WRITE, _WRITE_BELOW)):
+    for names, here, below in ((claims.reads, READ, READ_BELOW), (claims.writes, WRITE, WRITE_BELOW)):
         for name in names:
             *above, own = _keys_from_the_root(name)
             keys.update(key | below for key in above)
             keys.add(own | here)
-    clashes = {key & ~3 | clash for key in keys for clash in _CLASHES[key & 3]}
+    clashes = {key & ~3 | clash for key in keys for clash in CLASHES[key & 3]}
     ignores = tuple(ancestor.id for ancestor in ancestors)
     # Whoever waits for what an ancestor covers is waiting for that ancestor, and so for this call.
     return Way(tuple(sorted(keys)), tuple(sorted(clashes)), 1, ignores, yields=not _is_covered(claims, ancestors))

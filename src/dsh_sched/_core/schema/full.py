@@ -12,8 +12,8 @@ from urllib.parse import quote
 from ..values.errors import JsonSchemaError
 from ..values.json import FrozenDict, NotJsonError, format_path, freeze, thaw
 from .dialects import LATEST, URIS, draft_at, drafts_meant_by
-from .nodes import specification_of
 from .patterns import compile_pattern
+from .references import root_resolver, specification_of
 
 
 class FullSchema(FrozenDict):
@@ -99,12 +99,10 @@ def _malformations(schema: Mapping[str, Any]) -> Iterator[str]:
 
 def _bad_references(schema: Mapping[str, Any]) -> Iterator[str]:
     import regex
-    from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
     from referencing.exceptions import Unresolvable
 
     specification = specification_of(_draft(schema))
-    root = specification.create_resource(schema)
-    pending = [(root, REGISTRY.resolver_with_root(root))]
+    pending = [(specification.create_resource(schema), root_resolver(schema, _draft(schema)))]
     seen: dict[int, set[int]] = {}  # For each node, those that judge the same value on its behalf.
     while pending:
         resource, resolver = pending.pop()

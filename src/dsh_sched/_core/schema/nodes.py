@@ -13,8 +13,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from ..values.json import TooMuchWork
-from .dialects import LATEST, URIS, draft_at
+from .dialects import LATEST, draft_at
 from .faults import VALUE, Cause, Faults, fault, quote
+from .references import root_resolver, specification_of
 
 Check: TypeAlias = Callable[[Any, "Run"], Faults]
 
@@ -119,7 +120,7 @@ class Graph:
 
 
 class _Resolver:
-    """Stands for the resolver at a document's root, so that a schema without references needs no import."""
+    """This stands for the resolver at a document's root, so that a schema without references needs no import."""
 
     def __init__(self, document: Mapping[str, Any], draft: int) -> None:
         self._document = document
@@ -129,16 +130,7 @@ class _Resolver:
         return ()
 
     def __getattr__(self, name: str) -> Any:
-        from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
-
-        resource = specification_of(self._draft).create_resource(self._document)
-        return getattr(REGISTRY.resolver_with_root(resource), name)
-
-
-def specification_of(draft: int) -> Any:
-    from referencing.jsonschema import specification_with
-
-    return specification_with(URIS[draft])
+        return getattr(root_resolver(self._document, self._draft), name)
 
 
 class Node:

@@ -20,6 +20,7 @@ from langgraph.runtime import Runtime
 from langgraph.types import Interrupt
 
 from ... import Activity, Pending, Scope, ToolExecution, ToolExecutionResult, ToolExecutionToken
+from ..._core.stores.holding import holding
 from ...aio import BlockingScope
 from ...store import RunStore
 from .._conversation import Identity, TurnNote, digest
@@ -161,13 +162,10 @@ def _lists_pending_items(value: object) -> bool:
 
 def _note_of_version_0_1(store: RunStore, key: str, *, remove: bool = False) -> Any:
     """That version kept a note for each paused turn, which is moved to its conversation's when the turn goes on."""
-    hold = store.hold(json.dumps(["langgraph-pauses"]), key, create=False)
-    if hold is None:
-        return None
-    try:
+    with holding(store, json.dumps(["langgraph-pauses"]), key, create=False) as hold:
+        if hold is None:
+            return None
         return hold.delete() if remove else json.loads(hold.entries[-1]) if hold.entries else None
-    finally:
-        hold.release()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,13 @@
-"""Where a schema's references lead."""
+"""Where a schema's references lead, for the evaluator and for all that walks a schema by itself.
+
+``referencing`` is imported on first use, so that a schema without references never loads it.
+"""
 
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from .dialects import LATEST, URIS, draft_at
 
 
 def dicts_in(value: object) -> Iterator[dict[str, Any]]:
@@ -30,21 +35,35 @@ def item_schemas(node: Mapping[str, Any]) -> tuple[list[Any], Any]:
     return node.get("prefixItems", []), items
 
 
+def specification_of(draft: int) -> Any:
+    from referencing.jsonschema import specification_with
+
+    return specification_with(URIS[draft])
+
+
+def root_resolver(document: Mapping[str, Any], draft: int) -> Any:
+    """The resolver at a document's root. It knows the official meta-schemas too, and fetches nothing."""
+    from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
+
+    return REGISTRY.resolver_with_root(specification_of(draft).create_resource(document))
+
+
 class References:
+    """The targets of the references in one schema, found by the identity of the node that refers."""
+
     def __init__(self, root: Mapping[str, Any]) -> None:
         self._root = root
 
     def target(self, node: Mapping[str, Any]) -> Any:
         """What a node's ``$ref`` names. If that is outside the schema, it counts as allowing anything."""
-        return self._targets.get(id(node), True)
+        return self._targets.get(id(node), True) if "$ref" in node else True
 
     @functools.cached_property
     def _targets(self) -> dict[int, Any]:
         from referencing import Registry
         from referencing.exceptions import Unresolvable
-        from referencing.jsonschema import DRAFT202012, specification_with
 
-        dialect = specification_with(self._root.get("$schema", ""), default=DRAFT202012)
+        dialect = specification_of(draft_at(self._root.get("$schema"), LATEST))
         targets = {}
         pending: list[tuple[Any, Any]] = [
             (self._root, Registry().resolver_with_root(dialect.create_resource(self._root)))
