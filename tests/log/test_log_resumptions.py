@@ -78,6 +78,17 @@ def test_the_wait_is_true_and_takes_no_room_on_the_axis(path, draw):
     assert (row["seconds"]["suspended"], row["phases"][-1][2]) == (86_399, 4_000)
 
 
+def test_a_run_that_the_first_release_suspended_joins_its_resumption_by_this_one(path, tmp_path, draw):
+    def of_batch(batch):
+        return lambda event: event if event["data"]["batch"] == batch else None
+
+    write_suspended_run(path)
+    write_suspended_run(tmp_path / "named", names_items=True)
+    old = rewrite(path, tmp_path / "old", of_batch("x-1"))
+    new = rewrite(tmp_path / "named", tmp_path / "new", of_batch("y-1"))
+    assert stories(draw(new, old)) == [("a", "ok", "Waited 109 s for approval: allowed once"), ("b", "ok")]
+
+
 def test_a_worker_whose_clock_is_behind_still_resumes_the_run(path, tmp_path, draw):
     def set_back(event):
         return event if event["data"]["batch"] == "x-1" else {**event, "time": 0}
@@ -148,6 +159,27 @@ async def test_each_kind_of_wait_is_told_on_its_calls_row_also_beneath_a_sub_age
         ("EXPIRED", "Waited for approval: expired"),
         ("ok",),
     ]
+
+
+async def test_a_resumptions_log_alone_shows_that_an_outcome_is_unknown(path, draw):
+    @tool
+    async def ship() -> None:
+        """Have the host stop in mid-call."""
+        host.cancel()
+        await trio.sleep_forever()
+
+    store = MemoryStore()
+    async with open_agent([], store=store) as agent:
+        agent.register(ship)
+        with trio.CancelScope() as host:
+            await agent.run_batch([call("a", "ship")], run_id="r")
+    async with open_agent(path, store=store) as agent:
+        agent.register(ship)
+        await agent.resume("r")
+        await agent.resume("r")
+    data = draw(path)
+    assert stories(data) == [("a", "SUSPENDED", "Waiting for a decision on its unknown outcome")]
+    assert data["calls"][0]["inDoubt"]
 
 
 async def test_a_run_id_that_is_used_again_is_another_run(path, draw, autojump_clock):

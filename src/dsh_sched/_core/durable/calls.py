@@ -87,6 +87,7 @@ class RecordedCall:
             self._note(entry)
         if isinstance(action, Parked):
             self._note_parking(action)
+            self._tell_of_unknown_outcome()
         elif isinstance(action, Resolved):
             action = Settled(self._rendered(action.value))
         if isinstance(action, Settled) and past.ended is not None and action.result is past.ended["result"]:
@@ -175,6 +176,12 @@ class RecordedCall:
             self._call.notify(
                 life.ItemAnswered(self.run.history.pending(question), word_for(question.answer), by, time)
             )
+
+    def _tell_of_unknown_outcome(self) -> None:
+        """A start became a question when its host stopped, so only a resumption can tell the log of it."""
+        question = self.run.history.open_questions.get(self._past)
+        if question is not None and question is self._past.start and self._call.phase is not life.Phase.PARKED:
+            self._call.notify(life.ItemOpened(self.run.history.pending(question)))
 
     def _tell_of_refused_approval(self) -> None:
         """The log proves by these two events that the call did not start."""

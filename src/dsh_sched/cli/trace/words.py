@@ -9,7 +9,7 @@ _AWAITED = {
     "input": "input",
     "blocked": "a worker that can run it",
 }
-_ANSWERS = {"allowed-once": "allowed once", "retry": "run again", "fail": "failed"}
+_ANSWERS = {"allowed-once": "allowed once", "retry": "told to retry", "fail": "told to fail"}
 _LARGE_UNITS = ((172_800, 86_400, "days"), (7_200, 3_600, "h"), (600, 60, "min"))  # From, seconds in one, name.
 
 
