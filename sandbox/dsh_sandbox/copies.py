@@ -4,8 +4,8 @@
 2. The gate lets one clone through, if the original has a single thread and the flags are exactly `COPY_FLAGS`. They
    share nothing, and make the copy the template's own child. The filter allows no shared memory.
 3. The copy *reports*, with the ``prctl`` that makes it die with the template. While the gate holds that call, the
-   copy's socket takes the place of the original's. If it then has any other descriptor that it could share with the
-   original, it is killed.
+   copy's socket takes the place of the original's. It is killed if it then has any other descriptor that it could share
+   with the original, or a second thread, which could still be reading the old socket.
 
 An original whose clone fails reports too, which ends the order. If nobody reports, the host has the original killed.
 Whenever an order fails, so are the template's children that it does not know, so a copy cannot hide.
@@ -66,10 +66,10 @@ class Copies:
         if original is None or not self._is_stranger(caller):
             return False
         try:
+            is_alone = count_threads(caller) == 1  # First, or a thread could hide a descriptor and then end.
             give(self._orders[original].socket, self._link)
-            is_apart = all(
-                _is_everyones(caller, name) for name in set(os.listdir(f"/proc/{caller}/fd")) - {str(self._link)}
-            )
+            others = set(os.listdir(f"/proc/{caller}/fd")) - {str(self._link)}
+            is_apart = is_alone and all(_is_everyones(caller, name) for name in others)
             if is_apart:
                 let_through()
         except OSError:
@@ -106,6 +106,14 @@ class Copies:
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             return pid not in self._children.values()
         return False
+
+
+def count_threads(pid: int) -> int:
+    """The number of threads in the process of this thread, or 0 if that is unknown."""
+    try:
+        return os.stat(f"/proc/{pid}/task").st_nlink - 2  # A listing could miss threads while others end.
+    except OSError:
+        return 0
 
 
 def reap(pid: int) -> int:

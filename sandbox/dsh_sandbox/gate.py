@@ -18,7 +18,7 @@ import socket
 import struct
 from typing import NamedTuple
 
-from .copies import COPY_FLAGS, REPORT, Copies
+from .copies import COPY_FLAGS, REPORT, Copies, count_threads
 from .filter import AUDIT_ARCH, numbers_on
 
 # The structs seccomp_notif, seccomp_notif_resp and seccomp_notif_addfd, and their requests, from linux/seccomp.h.
@@ -102,28 +102,21 @@ class Gate:
 
     def _objection(self, listener: int, attempt: Attempt) -> int:
         """The error with which the clone fails, or 0 if it may go on."""
-        tasks = f"/proc/{attempt.thread}/task"
         if attempt.flags == COPY_FLAGS:  # With one thread, which waits here, no other can be starting.
-            return 0 if _count_of(tasks) == 1 and self._copies.may_clone(listener, attempt.thread) else errno.EPERM
+            is_alone = count_threads(attempt.thread) == 1
+            return 0 if is_alone and self._copies.may_clone(listener, attempt.thread) else errno.EPERM
         if attempt.flags & ~_OPTIONAL_THREAD_FLAGS != _THREAD_FLAGS:
             return errno.EPERM
         # The kernel's count lacks the clones that are under way, so each other starter counts for one more. They are
         # looked up first: one that has ended by then has its thread in the count.
+        tasks = f"/proc/{attempt.thread}/task"
         starters = self._starters[listener]
         starters -= {thread for thread in starters if not os.path.exists(f"/proc/{thread}")}
         under_way = sum(os.path.exists(f"{tasks}/{thread}") for thread in starters - {attempt.thread})
-        threads = _count_of(tasks)
+        threads = count_threads(attempt.thread)
         if threads < 1 or threads + under_way >= self._max_threads:
             return errno.EAGAIN
         starters.add(attempt.thread)
-        return 0
-
-
-def _count_of(tasks: str) -> int:
-    """The number of threads in this folder of ``/proc``, or 0 if that is unknown."""
-    try:
-        return os.stat(tasks).st_nlink - 2  # A listing could miss threads while others end.
-    except OSError:
         return 0
 
 

@@ -222,8 +222,10 @@ async def test_a_session_and_its_copy_are_denied_every_probe(as_user, compiled, 
         "kept = os.eventfd(0)",
         "import _thread\n_thread.start_new_thread(time.sleep, (999,))",
         "Kernel.copy_process = lambda self: [clone(COPY_FLAGS | 0x400), report()] is None",  # With CLONE_FILES.
+        "import _thread\nKernel.copy_process = lambda self: not clone() and "
+        "[_thread.start_new_thread(time.sleep, (999,)), report()]",
     ],
-    ids=["socket", "socket as input", "eventfd", "thread", "flags"],
+    ids=["socket", "socket as input", "eventfd", "thread", "flags", "thread in the copy"],
 )
 async def test_a_process_that_would_share_anything_with_its_copy_is_replayed(as_user, obstacle):
     before = len(children())
