@@ -13,13 +13,13 @@ busy, so that the program finds the same variables when it is replayed.
 
 import contextlib
 import contextvars
+import functools
 import os
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
-from dsh_sandbox.lossless import LARGE, is_large
-from dsh_sandbox.wire import Step, decoded, encoded, utf8
+from dsh_sandbox.wire import Step, decoded, encoded
 
 from ..backends.interface import Tasks
 from ..backends.threads import off_loop
@@ -29,12 +29,10 @@ from ..pipeline.call import Call, call_of
 from ..pipeline.execution import ToolRunContext
 from ..stores.interface import RunBusyError, StoreError
 from ..tools.registry import Layer
-from ..values.json import NotJsonError, TooMuchWork, freeze, thaw
-from ..values.large import freeze_large, to_json_text
 from .deployment import CannotReplay, Deployment
 from .durable import SUSPENDED, DurableProgram
 from .environment import file_access
-from .frames import Done, Failed
+from .frames import Failed
 from .outcome import Outcome, is_survivable
 from .pool import SandboxUnavailable
 from .program import ATTEMPTS, Host, NeverStarted
@@ -43,6 +41,7 @@ from .session_child import Replays, SessionChild
 from .session_processes import ProcessCap, SessionProcesses
 from .session_record import SessionRecord, StoredAt
 from .session_steps import Draft, SessionStep
+from .session_values import ask_for_value, step_of_values, value_in
 from .slots import Slot, Slots
 
 _T = TypeVar("_T")
@@ -139,47 +138,23 @@ class SessionState:
 
     async def set(self, values: dict[str, object]) -> None:
         self._check_usable()
-        try:
-            head = encoded({"values": freeze(values, -1, limit=LARGE)})
-        except (TooMuchWork, NotJsonError):
-            head = await off_loop(self._backend, lambda: _head_of_values(values))
+        step = await step_of_values(self._backend, values)
         most = self._host.sandbox.config.max_frame_bytes
-        if len(head) > most:
-            raise ValueError(f"the values are {len(head):,} bytes of JSON, and max_frame_bytes is {most:,}")
+        if step.size > most:
+            raise ValueError(f"the values are {step.size:,} bytes of JSON, and max_frame_bytes is {most:,}")
         async with self._turn():
             await self._record.store_unstored()
             await self._check_not_suspended(None)
-            if len(head) > self._record.room:
+            if step.size > self._record.room:
                 raise ValueError(f"the session's record would pass its limit of {MAX_RECORD_BYTES:,} bytes; reset it")
-            await self._record.append([SessionStep(head)])
+            await self._record.append([step])
 
     async def get(self, name: str) -> Any:
-        async def ask(child: SessionChild, slot: Slot) -> Done | Failed:
-            ending = (await child.get(name, slot, may_run_code=False)).ending
-            if ending != Failed("invalid-output", ""):
-                return ending
-            disposable = await child.copy() or child
-            if not disposable.is_alive:
-                raise NeverStarted
-            try:
-                return (await disposable.get(name, slot, may_run_code=True)).ending
-            finally:
-                disposable.kill()
-
         self._check_usable()
         async with self._turn():
             await self._record.store_unstored()
-            ending = await self._with_child(ask)
-        if isinstance(ending, Done):
-            result = ending.result
-            return await off_loop(self._backend, lambda: thaw(result)) if is_large(result) else thaw(result)
-        if ending.kind == "exception":
-            raise KeyError(name)
-        if ending.kind == "invalid-output":
-            raise TypeError(f"the variable is not JSON: {ending.detail}")
-        if ending.kind == "output-limit":
-            raise ValueError(f"the variable is past max_frame_bytes: {ending.detail}")
-        raise RuntimeError(f"the session's process failed ({ending.kind}) while it converted {name}")
+            answer = await self._with_child(functools.partial(ask_for_value, name))
+        return await value_in(self._backend, name, answer)
 
     async def reset(self) -> None:
         self._check_usable()
@@ -404,14 +379,3 @@ class SessionState:
         outcome = outcome._replace(figures=figures | costs)
         places = ", ".join(f"<program {place}>" for place in sorted(replays.changed)[:20])
         return outcome.with_remarks(_OUTPUT_CHANGED.format(places)) if places else outcome
-
-
-def _head_of_values(values: dict[str, object]) -> bytes:
-    """In short steps, for a thread."""
-    members = []
-    for name, value in values.items():
-        try:
-            members.append(b"%b:%b" % (encoded(name), utf8(to_json_text(freeze_large(value)))))
-        except NotJsonError as error:
-            raise TypeError(f"a session takes JSON values, and {error.describe(name)}") from None
-    return b'{"values":{%b}}' % b",".join(members)
