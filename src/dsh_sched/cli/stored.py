@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from dsh_sched import Pending
+from dsh_sched._core.stores.holding import holding
 from dsh_sched.store import RunStore, StoreError, open_store
 
 from .approval import describe_pending
@@ -106,17 +107,14 @@ class Runs:
         return escape(shlex.join(["dsh-sched", "resume", *words])).replace("\n", "\\n")
 
     def _keep_note(self, run_id: str, note: bytes) -> None:
-        hold = self.store.hold(_SCOPE, run_id, create=True)
-        assert hold is not None
-        try:
+        with holding(self.store, _SCOPE, run_id, create=True) as hold:
+            assert hold is not None
             hold.append([], note)
-        finally:
-            hold.release()
 
     def _delete_note(self, scope: str, run_id: str) -> None:
-        hold = self.store.hold(scope, run_id, create=False)
-        if hold is not None:
-            hold.delete()
+        with holding(self.store, scope, run_id, create=False) as hold:
+            if hold is not None:
+                hold.delete()
 
 
 def add_store_flags(parser: argparse.ArgumentParser) -> None:

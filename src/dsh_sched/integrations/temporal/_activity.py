@@ -20,6 +20,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from ... import AbortSignal, AnswerConflictError, Batch, Scope, ToolCall, ToolExecution
+from ..._core.durable.answers import answer_from_json
 from ...log import LogError
 from ...store import RunBusyError, RunStore, StoreError
 from . import _notes, _payloads
@@ -135,7 +136,7 @@ async def _attempt(scope: Scope, request: Request, signal: AbortSignal) -> Reply
 
 async def _resume(scope: Scope, run_id: str, request: Request, signal: AbortSignal, refused: dict[str, str]) -> Batch:
     """An answer that does not fit goes into ``refused``, one that has come too late is dropped, and the rest count."""
-    answers = {key: _payloads.answer_from_json(data) for key, data in json.loads(request.get("answers", "{}")).items()}
+    answers = {key: answer_from_json(data) for key, data in json.loads(request.get("answers", "{}")).items()}
     authors = dict(request.get("by", {})) if _notes.has_index(_store_of(scope)) else {}
     while True:
         try:

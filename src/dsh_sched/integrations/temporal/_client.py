@@ -7,6 +7,7 @@ from temporalio.client import WorkflowHandle, WorkflowUpdateFailedError
 from temporalio.exceptions import ApplicationError
 
 from ... import AnswerConflictError, Answers, Pending
+from ..._core.durable.answers import answer_to_json
 from . import _payloads
 
 _FIRST_PAUSE_SECONDS = 0.1
@@ -24,7 +25,7 @@ async def send_answers(handle: WorkflowHandle[Any, Any], answers: Answers, *, by
     Raises `ValueError`, and none is taken, if an id is unknown or an answer is of the wrong kind. The same
     answer again is fine; another, or one too late, raises `AnswerConflictError`.
     """
-    data = {pending_id: _payloads.answer_to_json(answer) for pending_id, answer in answers.items()}
+    data = {pending_id: answer_to_json(answer) for pending_id, answer in answers.items()}
     pause = _FIRST_PAUSE_SECONDS
     while True:
         try:

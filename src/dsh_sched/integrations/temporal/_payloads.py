@@ -14,8 +14,6 @@ from temporalio.exceptions import ApplicationError
 from ... import (
     Batch,
     Pending,
-    Reject,
-    Resolve,
     ToolCall,
     ToolErrorInfo,
     ToolExecutionFailure,
@@ -131,12 +129,6 @@ def _call_from_json(data: dict[str, Any]) -> ToolCall:
     return ToolCall.malformed(**data) if "problem" in data else ToolCall(**data)
 
 
-def answer_to_json(answer: object) -> Any:
-    if isinstance(answer, Reject):
-        return {"reject": answer.message}
-    return {"resolve": answer.value} if isinstance(answer, Resolve) else answer
-
-
 def kinds_answered_by(data: object) -> tuple[str, ...]:
     """The kinds of pending item that this JSON can be an answer to. Only a worker can judge a value."""
     match data:
@@ -151,12 +143,6 @@ def kinds_answered_by(data: object) -> tuple[str, ...]:
         case {"resolve": _, **others} if not others:
             return ("input", "unknown", "blocked")
     return ()
-
-
-def answer_from_json(data: Any) -> Any:
-    if isinstance(data, str):
-        return data
-    return Reject(data["reject"]) if "reject" in data else Resolve(data["resolve"])
 
 
 def pending_to_text(pending: Sequence[Pending]) -> str:
@@ -195,6 +181,7 @@ def outcome_from_json(run_id: str, data: Mapping[str, Any]) -> Outcome:
 
 
 def _result_to_json(result: ToolExecutionResult) -> dict[str, Any]:
+    """This is not the form in a run's record. Histories hold this one, and every release's workflows must read it."""
     return {
         "value": result.value,
         "error": result.error and attrs.asdict(result.error),

@@ -8,6 +8,7 @@ import attrs
 from temporalio import workflow
 
 from ... import Pending
+from ..._core.durable.answers import answer_from_json
 from . import _payloads
 from ._payloads import MAX_REQUEST_BYTES, Reply, Request, refusal
 
@@ -112,6 +113,6 @@ def check_form(answers: Any, by: Any) -> None:
             words = '"allowed-once", "rejected", "retry" or "fail"'
             raise refusal(f"{answer!r:.100} is no answer; give {words}; {_REJECT}; or {_RESOLVE}")
         try:
-            _payloads.answer_from_json(answer)
+            answer_from_json(answer)
         except (ValueError, TypeError) as error:
             raise refusal(str(error)) from None
