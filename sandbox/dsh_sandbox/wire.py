@@ -13,6 +13,7 @@ child to say whenever it waits. The last four frames above are requests about fi
 The host's frames are in MessagePack, which is quickest, or else marshalled or JSON, which lose nothing.
 """
 
+import hashlib
 import json
 import marshal
 import struct
@@ -74,6 +75,7 @@ class Past(TypedDict):
     old_notes: list[Any]  # In the format of version 0.1.0. They come first.
     notes: list[Any]
     replies: int  # How many follow the step.
+    file_calls: list[tuple[int, str]]  # The number and the digest of each call of a file tool.
 
 
 class Step(TypedDict, total=False):
@@ -107,6 +109,17 @@ def encoded(value: object) -> bytes:
         return _encode(value)
     except UnicodeEncodeError:
         return utf8(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
+def digest_of_call(name: str, arguments: dict[str, Any]) -> str:
+    """What a replay's call must have in common with the recorded one.
+
+    The bytes of a binary file do not count, as compiled code puts random ids and times in them that no tape can pin.
+    Such a write is never made again, and one that has yet to run is compared in full.
+    """
+    if name == "write_file" and arguments.get("encoding") == "base64":
+        arguments = {key: value for key, value in arguments.items() if key not in ("content", "expect")}
+    return hashlib.sha256(encoded(arguments)).hexdigest()[:32]
 
 
 def decoded(payload: bytes | bytearray) -> Any:

@@ -8,7 +8,7 @@ import pytest
 from dsh_sched import Deny, SandboxConfig
 from dsh_sched._core.ptc.config import WithoutLanguageLayer
 from dsh_sched.workspace import workspace_tools
-from programs.bench import kind_of, linux_only, open_bench, shared
+from programs.bench import kind_of, linux_only, open_bench, program, shared
 
 pytestmark = linux_only
 
@@ -154,6 +154,47 @@ async def test_threads_read_files_while_the_program_prints_and_calls_tools(bench
         return [found.get() for _ in range(4)]
     """
     assert await bench.value(code) == [True] * 4
+
+
+async def test_threads_take_their_recorded_turns_in_a_replay_whose_binary_bytes_may_differ(tmp_path):
+    code = """
+        import _io, _thread, ctypes, os, queue
+        libc, done = ctypes.CDLL(None), queue.Queue()
+        def write(name):
+            noise = ctypes.create_string_buffer(9)
+            libc.getrandom(noise, 8, 0)  # No tape sees this, nor the sleep.
+            libc.usleep(noise.raw[0] * 100)
+            with _io.FileIO(name, "w") as file:
+                file.write(noise.raw)
+            done.put(name)
+        for name in "abcdef":
+            _thread.start_new_thread(write, (name,))
+        written = sorted(done.get() for _ in range(6))
+    """
+    async with open_bench(sandbox=WithoutLanguageLayer(preload=["msgspec"], max_sessions=1)) as bench:
+        for definition in workspace_tools(tmp_path, write=True, files=True):
+            bench.scope.register(definition)
+        agent, other = (bench.scope.agent(name, session=True) for name in "ab")
+        await agent.execute(program(code))
+        before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+        await other.execute(program("pass"))
+        assert (await agent.execute(program("return ''.join(written)"))).text == "abcdef"
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@shared
+async def test_a_file_that_a_library_has_only_emptied_is_kept_if_the_program_fails(bench, root):
+    (root / "a").write_text("old")
+    start = "import _io\n_io.FileIO('a', 'w').close()\n"
+    assert "a was not written" in (await bench.run(f"{start}1 / 0")).text
+    assert (root / "a").read_text() == "old"
+    result = await bench.run(f"{start}with _io.FileIO('a', 'r+') as file:\n    file.write(b'n');")
+    assert ((root / "a").read_text(), result.meta["subCalls"]) == ("n", 1)
+
+
+@shared
+async def test_compiled_code_that_aborts_ends_the_program_with_advice(bench):
+    assert "runs out of memory" in (await bench.run("import os\nos.abort()")).text
 
 
 @shared

@@ -1,5 +1,6 @@
 """The host trusts no frame: whatever a child sends, the run ends as `protocol` and the host goes on."""
 
+import contextlib
 import json
 import random
 
@@ -113,6 +114,7 @@ def odd_frames(rng):
         "list",
         "read",
         "access",
+        "part",
         "image",
     ]
     parts = [None, True, -1, 0, 1, 2, 2**70, 1.0, float("nan"), "", "memory", "\ud800", [], [{}], {}, {"": [[]]}]
@@ -129,6 +131,16 @@ def test_a_fuzzed_stream_raises_nothing_but_a_protocol_error(make):
         except ProtocolError:
             refused += 1
     assert runs / 2 < refused < runs
+
+
+def test_a_fuzzed_request_for_a_part_has_a_path_and_a_number_in_range():
+    rng, taken = random.Random(0), set()
+    values = [None, True, -1, 0, 5, 2**20, 2**70, 1.0, "", "a", "\ud800", "\0", [], {}]
+    for _ in range(3_000):
+        with contextlib.suppress(ProtocolError):
+            frames = FrameParser(SandboxConfig()).feed(READY + frame("part", *rng.choices(values, k=rng.randint(0, 3))))
+            taken.update((each.path, each.offset) for each in list(frames)[1:])
+    assert taken == {(path, number) for path in ("", "a", "\ud800", "\0") for number in (0, 5)}
 
 
 def test_whatever_is_asked_of_the_index_only_its_members_are_served(tmp_path):

@@ -55,7 +55,7 @@ def test_notes_that_no_act_of_their_attempt_follows_are_left_out():
     first, lost, second, last = ([n, "clock", n] for n in range(4))
     past = [("notes", 7, [first]), ("cancel", 1), ("notes", 9, [lost]), ("attempt", {}), ("tape", [lost])]
     past += [("attempt", {}), ("tape", [second]), ("cancel", 2), ("tape", [last])]
-    expected = {"old_notes": [first, (7, "act", 0)], "notes": [second, (0, "act", 0)], "replies": 0}
+    expected = {"old_notes": [first, (7, "act", 0)], "notes": [second, (0, "act", 0)], "replies": 0, "file_calls": []}
     assert Recording(past, None).tape == expected
     assert Recording(past, None, is_complete=True).tape["notes"] == [*expected["notes"], last, (0, "end", 0)]
 

@@ -148,6 +148,12 @@ class Workspace(Place):
         if not flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT):
             return self.look(path)[0]
         self._require("write", path)
+        if not (flags & (os.O_EXCL | os.O_APPEND) or self.is_first_version()):
+            # A library may make its file, close it, and open it again to fill it. The old one stays until then.
+            emptied = [each for each in self.drafts if each.path == path and each.is_interrupted and not each.size]
+            if emptied and not any(each.arguments for each in emptied):
+                self.drafts[:] = [each for each in self.drafts if each not in emptied]
+                flags |= os.O_TRUNC
         self._store_drafts_at(path)
         draft = self._new_draft(path, flags)
         if mode != 0o666 and flags & os.O_EXCL:

@@ -87,7 +87,7 @@ def table(memory_mb: int) -> dict[str, Callable[..., int | None]]:
         "ftruncate": lambda number, size, *_: _file(number).truncate(size) and 0,
         "fsync": lambda number, *_: _file(number).content.sync(),
         "fdatasync": lambda number, *_: _file(number).content.sync(),
-        "close": lambda number, *_: _file(number).close(),
+        "close": _close,
         "dup": lambda number, *_: handles.duplicate(_file(number)),
         "fcntl": _control,
         "flock": lambda number, *_: _file(number).number and 0,
@@ -113,6 +113,13 @@ def _open(folder: int, address: int, flags: int, mode: int, *_: int) -> int:
     file.name = posixpath.abspath(path)
     _opened[file.content] = _Opened(file.name)
     return number
+
+
+def _close(number: int, *_: int) -> None:
+    """A library closes its file before it raises, so one that is still empty is put aside, as if it were dropped."""
+    file = _file(number)
+    file.content.is_dropped = True
+    file.close()
 
 
 def _stat(folder: int, address: int, status: int, flags: int, *_: int) -> None:

@@ -64,7 +64,8 @@ def _checked_and_encoded(call: Call, definition: ToolDefinition, value: Any) -> 
     value = _checked(definition, value, promptly=False)
     text = to_json_text(value) if definition.output.render is None and type(value) is not str else None
     is_recorded = call.record is not None
-    call.attempts.keep(keep_text(value, text, as_utf8=call.origin.parent is not None, as_ascii=is_recorded))
+    is_sub_call = call.schema is not None  # Its value goes to a program, perhaps as JSON.
+    call.attempts.keep(keep_text(value, text, as_utf8=is_sub_call, as_ascii=is_recorded))
     if is_recorded or call.origin.log is not None:  # They hold the content, which is this unless the tool renders.
         call.attempts.keep(keep_text(value if type(value) is str else text))
     return value, text

@@ -30,10 +30,13 @@ def describe_environment(tools: Mapping[str, ToolDefinition], config: SandboxCon
     modules = modules_of(config.preload)
     packages = f", and {', '.join(modules)} and their dependencies" if modules else ""
     access = file_access(tools)
-    charts = "`plt.show()` shows you a chart, and " if any(name.startswith("matplotlib") for name in modules) else ""
+    has_charts = any(name.partition(".")[0] in ("matplotlib", "seaborn") for name in modules)
+    charts = "`plt.show()` shows you the open figures, as does a program's end, and " if has_charts else ""
+    tests = " Run tests with `pytest.main([...])`." if "pytest" in modules and access != "none" else ""
     return [
-        f"You can import most of the standard library{packages}; no other package. "
-        "There is no eval, exec or compile; ast.parse checks syntax. Thread pools run their work in turn.",
+        f"You can import most of the standard library{packages}; no other package.{tests} "
+        "There is no eval, exec or compile (ast.parse checks syntax), and no globals, locals or os.environ. "
+        "Thread pools run their work in turn.",
         _NO_FILES if access == "none" else _FILES.format(" (read-only)" * (access == "read")),
         f"{charts}`show_image(bytes_or_path)` shows you a picture.",
         f"A program has {config.cpu_ms / 1000:g} s of CPU time, {config.wall_ms / 1000:g} s in all, "

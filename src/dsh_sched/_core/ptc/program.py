@@ -53,6 +53,10 @@ from .wall_clock import WallClock
 ATTEMPTS = 4  # Enough to pass over every spare of a template that has just died.
 _REPLAY_ALLOWANCE = 2  # The same work does not always take the same time.
 _REPLY_BYTES_AT_ONCE = 2**18
+_CRASH = (
+    "A package's compiled code crashed, as some does when it runs out of memory. If the data is large, take fewer "
+    "columns, or work through it in batches."
+)
 _ENDLESS_WAIT = (
     "It waited for another thread, which could never answer. Work given to a thread pool runs at once, in turn, so "
     "do not wait on a queue or a lock for it; and tell a library to use one thread (such as use_threads=False)."
@@ -376,6 +380,8 @@ class Program:
             return Failed("protocol", f"{error}.")
         if code is None:
             return Failed("worker-exit", "The sandbox's template process was killed.")
+        if code in (-signal.SIGSEGV, -signal.SIGABRT) and self._host.sandbox.config.preload:
+            return Failed("worker-exit", _CRASH)
         return Failed("worker-exit", f"Signal {-code} ended it." if code < 0 else f"Its exit code was {code}.")
 
 

@@ -23,7 +23,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from dsh_sandbox.wire import ACT, END, LENGTH, WALL, Past, encoded, host_frame
+from dsh_sandbox.wire import ACT, END, LENGTH, WALL, Past, digest_of_call, encoded, host_frame
 
 from .frames import Called, Cancelled, Failed, Frame, Noted, ProtocolError, Waiting
 from .outcome import is_survivable
@@ -31,6 +31,7 @@ from .outcome import is_survivable
 Entry: TypeAlias = Sequence[Any]
 
 _MAX_NOTED_BYTES = 64 * 2**20  # An hour of reading the clock without pause.
+_FILE_TOOLS = ("read_file", "glob", "write_file")
 DIVERGED = Failed("diverged", "")
 _ENTRY_BYTES = 100  # About what an entry takes, apart from its notes.
 
@@ -99,7 +100,8 @@ class Recording:
         if self._is_complete:
             reach(END)
         if old_notes or notes:
-            self.tape = Past(old_notes=old_notes, notes=notes, replies=len(self._replies))
+            calls = [(act[1], act[3]) for act in self._expected if act[0] == "call" and act[2] in _FILE_TOOLS]
+            self.tape = Past(old_notes=old_notes, notes=notes, replies=len(self._replies), file_calls=calls)
         self.earlier_attempts = max(self.earlier_attempts, 1) if self.tape else 0
 
     @property
@@ -153,9 +155,10 @@ class Recording:
     def _screen_act(self, frame: Called | Cancelled, on_answered: Callable[[int], None]) -> Iterator[Frame]:
         entry: tuple[Any, ...] = ("cancel", frame.number)
         if isinstance(frame, Called):
-            entry = ("call", frame.number, frame.name, digest_of(frame.arguments))
-            if self._expected and entry != self._expected[0] and frame.name in ("read_file", "glob"):
+            entry = ("call", frame.number, frame.name, digest_of_call(frame.name, frame.arguments))
+            if self._expected and entry != self._expected[0] and frame.name in _FILE_TOOLS:
                 # A record from 0.1.0 lacks ``peek``, which the file layer adds and which changes no reply.
+                # Its digests cover the bytes of binary files too.
                 earlier = {key: value for key, value in frame.arguments.items() if key != "peek"}
                 entry = ("call", frame.number, frame.name, digest_of(earlier))
         if not (self._expected or self._is_complete):
