@@ -77,7 +77,8 @@ NEEDS = {
         {"OPENPYXL_LXML": "False"}
     ),  # lxml would open its temporary files from C, which is not always trapped.
     "pandas": Needs(changes={"pandas": notebook.widen_pandas}),
-    "PIL": Needs(changes={"PIL.Image": _set("Image.show", _show)}),
+    # Its fonts look for the system's FriBiDi when they are first imported, and without it lay text out otherwise.
+    "PIL": Needs(imports=["PIL._imagingft"], changes={"PIL.Image": _set("Image.show", _show)}),
     "plotly": Needs(changes={"plotly.io._renderers": _set("show", notebook.tell_of_plotly)}),
     "polars": Needs(
         {
