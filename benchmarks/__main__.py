@@ -10,9 +10,9 @@ def chosen(rows):
 
 
 SECTIONS = {
-    "targets": lambda: race.race(chosen(race.TARGETS), cores=2),
+    "main": lambda: race.race(chosen(race.MAIN), cores=2),
     "others": lambda: race.race(chosen(race.OTHERS), cores=2),
-    "one-core": lambda: race.race([row._replace(targets=None) for row in chosen(race.TARGETS)], cores=1),
+    "one-core": lambda: race.race(chosen(race.MAIN), cores=1),
     "scaling": lambda: scaling.measure(arguments.work),
 }
 PACKAGES = ["trio", "langgraph", "langgraph-prebuilt", "pydantic-ai-slim", "pydantic-ai-harness", "pydantic-monty"]

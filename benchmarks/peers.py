@@ -1,6 +1,8 @@
 """The peers as contenders, each set up as its own documentation shows, with limits raised only to fit the work."""
 
 import contextlib
+import functools
+import json
 import os
 import tempfile
 
@@ -10,22 +12,31 @@ _MONTY_LIMITS = {"max_suspensions": 10**9}
 
 
 @contextlib.asynccontextmanager
-async def langgraph(checkpointer=None):
+async def langgraph(checkpointer=None, **options):
     from langchain_core.messages import AIMessage
     from langchain_core.tools import tool
     from langgraph.graph import START, MessagesState, StateGraph
     from langgraph.prebuilt import ToolNode
 
-    builder = StateGraph(MessagesState).add_node("tools", ToolNode([tool(work.add)])).add_edge(START, "tools")
-    graph = builder.compile(checkpointer)
+    node = ToolNode([tool(work.add), tool(work.look_up)])
+    graph = StateGraph(MessagesState).add_node("tools", node).add_edge(START, "tools").compile(checkpointer)
+
+    async def run_stream():
+        """The node is given a whole message."""
+        texts = [arguments async for _, name, arguments in work.streamed_calls() if not name]
+        calls = [{"id": f"c{i}", "name": "look_up", "args": json.loads(text)} for i, text in enumerate(texts)]
+        messages = (await graph.ainvoke({"messages": [AIMessage("", tool_calls=calls)]}))["messages"]
+        return [float(message.content) for message in messages[1:]]
 
     def prepare(count):
+        if count == "stream":
+            return run_stream
         calls = [{"id": f"c{i}", "name": "add", "args": {"a": i, "b": 1}} for i in range(count)]
         state = {"messages": [AIMessage("", tool_calls=calls)]}
 
         async def run():
             config = new_thread() if checkpointer else None
-            return [message.content for message in (await graph.ainvoke(state, config))["messages"][1:]]
+            return [message.content for message in (await graph.ainvoke(state, config, **options))["messages"][1:]]
 
         return run
 
@@ -37,31 +48,48 @@ def new_thread():
 
 
 @contextlib.asynccontextmanager
-async def langgraph_with_sqlite():
+async def langgraph_with_sqlite(**options):
     """A batch is its `ToolNode`, and the short sequence is a task for each call."""
     from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
     from langgraph.func import entrypoint, task
 
     with tempfile.TemporaryDirectory() as folder:
-        async with AsyncSqliteSaver.from_conn_string(f"{folder}/graph.db") as saver, langgraph(saver) as prepare_batch:
+        async with (
+            AsyncSqliteSaver.from_conn_string(f"{folder}/graph.db") as saver,
+            langgraph(saver, **options) as prepare_batch,
+        ):
             add = task(work.add)
 
             @entrypoint(checkpointer=saver)
             async def sequence(count):
                 return sum([await add(i, 1) for i in range(count)])
 
-            yield (
-                lambda job: prepare_batch(job) if isinstance(job, int) else lambda: sequence.ainvoke(200, new_thread())
-            )
+            def run_sequence():
+                return sequence.ainvoke(200, new_thread(), **options)
+
+            yield lambda job: prepare_batch(job) if isinstance(job, int) else run_sequence
 
 
 @contextlib.asynccontextmanager
 async def pydantic_ai(**options):
     from pydantic_ai import Agent
     from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
-    from pydantic_ai.models.function import FunctionModel
+    from pydantic_ai.models.function import DeltaToolCall, FunctionModel
+
+    async def stream(messages, info):
+        if len(messages) > 1:
+            yield "done"
+            return
+        async for index, name, arguments in work.streamed_calls():
+            yield {index: DeltaToolCall(name, arguments or None, tool_call_id=name and f"c{index}")}
+
+    async def run_stream():
+        async with Agent(FunctionModel(stream_function=stream), tools=[work.look_up]).run_stream("go") as result:
+            return [part.content for part in result.all_messages()[2].parts]
 
     def prepare(task):
+        if task == "stream":
+            return run_stream
         if isinstance(task, int):
             calls = [ToolCallPart("add", {"a": i, "b": 1}, f"c{i}") for i in range(task)]
         else:
@@ -124,6 +152,7 @@ async def cpython():
 CONTENDERS = {
     "LangGraph": langgraph,
     "LangGraph, SQLite": langgraph_with_sqlite,
+    "LangGraph, SQLite, sync": functools.partial(langgraph_with_sqlite, durability="sync"),
     "pydantic-ai": pydantic_ai,
     "CodeMode": code_mode,
     "Monty": monty,

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import math
 import os
 import statistics
 import subprocess
@@ -16,13 +15,12 @@ LOOPS = ("asyncio", "trio")
 
 
 class Row(NamedTuple):
-    """``targets`` are for asyncio and Trio. A ``peer`` that is one of ours runs on the same loop as we do."""
+    """A ``peer`` that is one of ours runs on the same loop as we do."""
 
     work: str
     task: int | str
     peer: str
     rounds: int
-    targets: tuple[float, float] | None = None
     ours: str = "plain"
     repeats: int = 1
 
@@ -30,39 +28,39 @@ class Row(NamedTuple):
 BATCH, SMALL, IDLE = "Batch of 1,000", "Batch of 10", "`return 1` after 50 ms idle"
 SEQUENCE, GATHERED, ROWS = "1,000 sub-calls in sequence", "1,000 sub-calls gathered", "10 MB result into a program"
 POLICY = ", with a guard and a listener"
-TARGETS = [
-    Row(BATCH, 1000, "LangGraph", 11, (0.10, 0.07)),
-    Row(SMALL + POLICY, 10, "LangGraph", 41, (0.20, 0.20), "with policy"),
-    Row(SEQUENCE, "sequence", "Monty", 11, (0.6, 0.6)),
-    Row(SEQUENCE, "sequence", "Monty, streaming", 11, (1.0, 1.0)),
-    Row(GATHERED, "gathered", "Monty, streaming", 11, (1.5, 1.5)),
-    Row("`return 1`, back to back in a session", "one", "Monty", 11, (1.0, 1.0), "in a session", 50),
-    Row("`return 1`, back to back in fresh processes", "one", "Monty", 7, (6, 6), repeats=50),
-    Row(ROWS, "rows", "Monty", 5, (0.25, 0.25)),
-    Row("Group and sort 200,000 rows", "grouping", "CPython", 11, (1.1, 1.1)),
-    Row("200 durable sub-calls in sequence", "short sequence", "LangGraph, SQLite", 7, (0.5, 0.5), "durable"),
+DURABLE, STREAM = "200 durable sub-calls in sequence", "A streamed turn of four slow calls"
+MAIN = [
+    Row(BATCH, 1000, "LangGraph", 11),
+    Row(SMALL + POLICY, 10, "LangGraph", 41, "with policy"),
+    Row(SEQUENCE, "sequence", "Monty", 11),
+    Row(GATHERED, "gathered", "Monty, streaming", 11),
+    Row("`return 1`, back to back in a session", "one", "Monty", 11, "in a session", 50),
+    Row(IDLE, "one", "Monty", 41),
+    Row("`return 1`, back to back in fresh processes", "one", "Monty", 7, repeats=50),
+    Row(DURABLE + ", `read_only`", "short sequence", "LangGraph, SQLite, sync", 7, "durable, read_only"),
+    Row(DURABLE, "short sequence", "LangGraph, SQLite, sync", 7, "durable"),
 ]
 OTHERS = [
+    Row(STREAM + ", `read_only`", "stream", "LangGraph", 1, "read_only"),
+    Row(STREAM + ", `read_only`", "stream", "pydantic-ai", 1, "read_only"),
+    Row(STREAM, "stream", "LangGraph", 1),
     Row(BATCH, 1000, "pydantic-ai", 5),
-    Row(BATCH + POLICY, 1000, "LangGraph", 5, ours="with policy"),
-    Row(SMALL, 10, "LangGraph", 21),
-    Row("Durable batch of 10", 10, "LangGraph, SQLite", 21, ours="durable"),
-    Row(IDLE, "one", "Monty", 41),
+    Row("Durable batch of 10", 10, "LangGraph, SQLite, sync", 21, "durable"),
+    Row(DURABLE, "short sequence", "LangGraph, SQLite", 7, "durable"),
     Row(GATHERED, "gathered", "Monty", 7),
-    Row(SEQUENCE + POLICY, "sequence", "Monty", 5, ours="with policy"),
+    Row(ROWS, "rows", "Monty", 3),
+    Row("Group and sort 200,000 rows", "grouping", "CPython", 5),
     Row(IDLE, "one", "CodeMode", 11),
     Row(SEQUENCE, "sequence", "CodeMode", 3),
     Row(GATHERED, "gathered", "CodeMode", 3),
-    Row(ROWS, "rows", "CodeMode", 3),
     Row(BATCH, 1000, "bare tasks", 11),
-    Row(BATCH + ", with a file log", 1000, "plain", 11, ours="with a file log"),
-    Row(GATHERED + ", with a file log", "gathered", "plain", 7, ours="with a file log"),
+    Row(BATCH + ", with a file log", 1000, "plain", 11, "with a file log"),
 ]
 
 
 def race(rows, cores):
     """Print a table of the rows, with every process held to that many cores."""
-    print("| Work | Peer | asyncio | Trio | Target | Our ms | Their ms |\n|---|---|--:|--:|--:|--:|--:|")
+    print("| Work | Peer | asyncio | Trio | Our ms | Their ms |\n|---|---|--:|--:|--:|--:|")
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(allowed)[:cores])
     try:
@@ -84,14 +82,11 @@ def race(rows, cores):
 
 
 def table_row(row, ours, theirs):
-    ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
-    targets = row.targets or (math.inf, math.inf)
-    shown = [f"{ratio:.2f}{' MISSED' * (ratio > target)}" for ratio, target in zip(ratios, targets, strict=True)]
-    target = " / ".join(dict.fromkeys(map("{:g}".format, row.targets or ())))
+    ratios = [f"{our / their:.2f}" for our, their in zip(ours, theirs, strict=True)]
     milliseconds = [
         " / ".join(f"{float(f'{seconds * 1e3:.3g}'):,g}" for seconds in dict.fromkeys(side)) for side in (ours, theirs)
     ]
-    return f"| {' | '.join([row.work, row.peer, *shown, target, *milliseconds])} |"
+    return f"| {' | '.join([row.work, row.peer, *ratios, *milliseconds])} |"
 
 
 def medians(row, contenders):

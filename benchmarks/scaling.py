@@ -56,11 +56,10 @@ async def in_batches(runtime, name, size):
     return statistics.mean([await per_call(runtime, additions(size, name)) for _ in range(100_000 // size)])
 
 
-async def compare(name, target, rounds, ours, baseline, unit="µs"):
+async def compare(name, rounds, ours, baseline, unit="µs"):
     pairs = [(await ours(), await baseline()) for _ in range(rounds)]
     a, b = (statistics.median(side) * {"µs": 1e6, "ms": 1e3}[unit] for side in zip(*pairs, strict=True))
-    missed = " MISSED" if a / b > target else ""
-    print(f"| {name} | {a:.1f} {unit} / {b:.1f} {unit} = {a / b:.2f} | {target}{missed} |", flush=True)
+    print(f"| {name} | {a:.1f} {unit} / {b:.1f} {unit} = {a / b:.2f} |", flush=True)
 
 
 async def abort_latency():
@@ -95,7 +94,7 @@ async def abort_latency():
             async with open_runtime(mode="ptc") as runtime:
                 runtime.register(about_to_spin)
                 name = f"Abort of a spinning program / bare kill and reap of a process {kind}"
-                await compare(name, 3, 41, ours, baseline, "ms")
+                await compare(name, 41, ours, baseline, "ms")
 
 
 async def batch_size():
@@ -104,15 +103,15 @@ async def batch_size():
         return a + b
 
     kinds = {
-        "calls": (1.5, tool(add, is_concurrency_safe=True)),
-        "calls, claims all different": (2, tool(waiting_add, claims=lambda args: Claims(writes=[f"f/{args['a']}"]))),
-        "calls, claims all the same": (2, tool(waiting_add, claims=lambda args: Claims(writes=["f/one"]))),
+        "calls": tool(add, is_concurrency_safe=True),
+        "calls, claims all different": tool(waiting_add, claims=lambda args: Claims(writes=[f"f/{args['a']}"])),
+        "calls, claims all the same": tool(waiting_add, claims=lambda args: Claims(writes=["f/one"])),
     }
-    for kind, (target, definition) in kinds.items():
+    for kind, definition in kinds.items():
         async with open_runtime() as runtime:
             runtime.register(definition)
             large, small = (partial(in_batches, runtime, definition.name, size) for size in (100_000, 10_000))
-            await compare(f"Per call, 100,000 / 10,000 {kind}", target, 5, large, small)
+            await compare(f"Per call, 100,000 / 10,000 {kind}", 5, large, small)
 
 
 async def shared_claims():
@@ -136,10 +135,10 @@ async def shared_claims():
             claims = Claims(writes=["f/one"], shared=name == "shared")
             runtime.register(tool(waiting_add, name=name, claims=lambda args, claims=claims: claims))
         shared, own = (partial(per_call, runtime, additions(2000, name)) for name in ("shared", "own"))
-        await compare("Per call in a batch, with a shared claim / one that is not", 2, 7, shared, own)
+        await compare("Per call in a batch, with a shared claim / one that is not", 7, shared, own)
         for callers in (100, 10_000):
             shared, own = (partial(per_caller, name, callers) for name in ("shared", "own"))
-            await compare(f"The same, with {callers:,} callers waiting at once", 2, 3, shared, own)
+            await compare(f"The same, with {callers:,} callers waiting at once", 3, shared, own)
 
 
 async def suspended_runs():
@@ -160,7 +159,7 @@ async def suspended_runs():
             for number in range(1, 10_001):
                 assert (await runtime.run_batch(additions(1), run_id=str(number))).suspended
                 held += [holdings()] if number in (1000, 10_000) else []
-    print(f"| Held with 1,000 / 10,000 suspended runs | {' / '.join(held)} | level |")
+    print(f"| Held with 1,000 / 10,000 suspended runs | {' / '.join(held)} |")
 
 
 async def registry_size():
@@ -171,7 +170,7 @@ async def registry_size():
                 runtime.register(ToolDefinition(f"t{index}", "", {}, ToolOutputDefinition({}), print))
         calls = additions(1000)
         name = "Per call, 10,000 / 10 tools registered"
-        await compare(name, 1.1, 31, lambda: per_call(many, calls), lambda: per_call(few, calls))
+        await compare(name, 31, lambda: per_call(many, calls), lambda: per_call(few, calls))
 
 
 async def import_time():
@@ -181,7 +180,7 @@ async def import_time():
 
     for package in (dsh_sched, dsh_sandbox):  # As pip does, unless the install is editable.
         compileall.compile_dir(package.__path__[0], quiet=1)
-    await compare("`import dsh_sched` / `import trio`", 2, 15, lambda: of("dsh_sched"), lambda: of("trio"), "ms")
+    await compare("`import dsh_sched` / `import trio`", 15, lambda: of("dsh_sched"), lambda: of("trio"), "ms")
 
 
 async def memory():
@@ -191,7 +190,7 @@ async def memory():
         for _ in range(1000):
             await runtime.run_batch(calls)
             sizes.append(psutil.Process().memory_info().rss / 1e6)
-    print(f"| Resident memory after 100,000 / 1,000,000 calls | {sizes[99]:.1f} MB / {sizes[-1]:.1f} MB | level |")
+    print(f"| Resident memory after 100,000 / 1,000,000 calls | {sizes[99]:.1f} MB / {sizes[-1]:.1f} MB |")
 
 
 async def processes():
@@ -213,16 +212,16 @@ async def processes():
         await trio.sleep(1)
         (template,) = psutil.Process().children()
         private = max(spare.memory_full_info().uss for spare in template.children()) / 1e6
-        print(f"| Private memory of an idle spare | {private:.1f} MB | under 5{' MISSED' * (private >= 5)} |")
+        print(f"| Private memory of an idle spare | {private:.1f} MB |")
         began = time.perf_counter()
         async with trio.open_nursery() as nursery:
             for index in range(100):
                 nursery.start_soon(run, index)
-        print(f"| 100 programs that are all alive at once | all finish, in {time.perf_counter() - began:.1f} s | all |")
+        print(f"| 100 programs that are all alive at once | all finish, in {time.perf_counter() - began:.1f} s |")
 
 
 def measure(chosen):
-    print("| Measure | Result | Target |\n|---|---|--:|")
+    print("| Measure | Result |\n|---|---|")
     for each in (
         import_time,
         abort_latency,

@@ -1,5 +1,9 @@
 """The work that every contender is given."""
 
+import json
+
+import anyio
+
 GROUPING = """\
 rows = [{"id": i, "group": f"g{i * 7919 % 1000}", "score": i * 104729 % 10007} for i in range(200_000)]
 groups = {}
@@ -39,3 +43,22 @@ async def add(a: int, b: int) -> int:
 async def rows() -> list[dict]:
     """A table of 100,000 rows, 10 MB as JSON."""
     return _TABLE
+
+
+# A streamed turn: the model takes this long to write each call, and each tool takes as long as is listed.
+SECONDS_PER_CALL = 0.15
+LOOK_UPS = [0.6, 0.2, 0.4, 0.1]
+
+
+async def look_up(seconds: float) -> float:
+    """Read something from a slow service."""
+    await anyio.sleep(seconds)
+    return seconds
+
+
+async def streamed_calls():
+    """The index of each call, with first its name and then its arguments, as a model would stream them."""
+    for index, seconds in enumerate(LOOK_UPS):
+        yield index, "look_up", ""
+        await anyio.sleep(SECONDS_PER_CALL)
+        yield index, None, json.dumps({"seconds": seconds})
