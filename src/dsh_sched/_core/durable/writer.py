@@ -5,6 +5,7 @@ others wait for that write or for the next. So calls that start or end together 
 """
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -16,6 +17,7 @@ from ..values.json import to_ascii_each
 Write: TypeAlias = Callable[[list[bytes]], None]  # It stores these entries, and blocks.
 
 _LAZY_SECONDS = 0.002  # An entry that nobody waits for still leaves this soon, if no other takes it along.
+_LAZY_INTERVAL = 0.02  # Such writes are this far apart, or a stream of read-only calls would keep the disk busy.
 
 
 class RecordWriter:
@@ -45,6 +47,7 @@ class RecordWriter:
         self._appended = self._written = 0
         self._writing: Latch | None = None
         self._cancel_timer: Undo | None = None
+        self._last_lazy_write = -math.inf
         self._is_closed = False
 
     def append(self, entry: object) -> None:
@@ -54,7 +57,8 @@ class RecordWriter:
         if type(entry) is bytes:
             self.size += len(entry)
         if self._cancel_timer is None and not self._is_closed:
-            self._cancel_timer = self._backend.call_at(self._backend.now() + _LAZY_SECONDS, self._flush_in_background)
+            due = max(self._backend.now() + _LAZY_SECONDS, self._last_lazy_write + _LAZY_INTERVAL)
+            self._cancel_timer = self._backend.call_at(due, self._flush_in_background)
 
     def forget_unwritten(self) -> None:
         self._stop_timer()
@@ -96,7 +100,7 @@ class RecordWriter:
         return await self._in_thread(finish) or cancellation
 
     def _flush_in_background(self) -> None:
-        self._cancel_timer = None
+        self._cancel_timer, self._last_lazy_write = None, self._backend.now()
         self._tasks.spawn(self.flush, name="dsh-sched record")
 
     def _stop_timer(self) -> None:
