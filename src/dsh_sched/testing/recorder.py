@@ -9,7 +9,7 @@ from typing import Any
 from .. import ToolCall, ToolDefinition, ToolExecutionMode
 from .._core.durable.calls import RecordedCall
 from .._core.pipeline import life
-from .._core.pipeline.call import BatchWatcher, Call, Origin
+from .._core.pipeline.call import BatchState, BatchWatcher, Call
 from .._core.pipeline.hooks import LIMIT, PROPAGATE
 from .stepping import Loop
 from .trace import BatchTrace, CallTrace, Durable, Moment, code_of
@@ -28,53 +28,53 @@ class Recorder(BatchWatcher):
         self._options = options
         self._loop = loop
         self._count = itertools.count()
-        self._batches: dict[Origin, BatchTrace] = {}
-        self._origins: dict[BatchTrace, Origin] = {}
+        self._batches: dict[BatchState, BatchTrace] = {}
+        self._batch_states: dict[BatchTrace, BatchState] = {}
 
     def count(self) -> int:
         """Rises with each use, in any thread."""
         return next(self._count)
 
-    def batch_opened(self, origin: Origin) -> None:
-        parent = None if origin.parent is None else self.calls[origin.parent.uid]
-        if origin.results is None:
+    def batch_opened(self, batch_state: BatchState) -> None:
+        parent = None if batch_state.parent is None else self.calls[batch_state.parent.uid]
+        if batch_state.results is None:
             cap, ordered = self._options["max_parallel_sub_calls"], self._options["ordered_sub_calls"]
             batch = BatchTrace(cap, ordered, parent, self._loop.now(), program=parent)
         else:
-            batch = BatchTrace(self._options["max_parallel"], origin.is_ordered, parent, self._loop.now())
-            batch.stop_on_error = origin.stops_on_error
-            batch.signal = origin.signals[0] if origin.signals else None
+            batch = BatchTrace(self._options["max_parallel"], batch_state.is_ordered, parent, self._loop.now())
+            batch.stop_on_error = batch_state.stops_on_error
+            batch.signal = batch_state.signals[0] if batch_state.signals else None
             batch.probe = self._loop.probe() if self._loop.cancels_open_batches else None
-        batch.is_durable = origin.run is not None
+        batch.is_durable = batch_state.run is not None
         self.batches.append(batch)
-        self._batches[origin], self._origins[batch] = batch, origin
+        self._batches[batch_state], self._batch_states[batch] = batch, batch_state
 
-    def calls_added(self, origin: Origin, calls: Sequence[Call]) -> None:
-        batch, scope = self._batches[origin], origin.site.scope
+    def calls_added(self, batch_state: BatchState, calls: Sequence[Call]) -> None:
+        batch, scope = self._batches[batch_state], batch_state.scope_state.scope
         for call in calls:
             call_id, name = call.execution.call_id, call.execution.name
             label = _RANDOM_ID.sub(f"call_{len(self.batches)}_{len(batch.calls)}", call_id)
             has_hooks = scope.get(name) in self.spied_tools and (batch.parent is not None or scope.mode != "ptc")
             traced = CallTrace(batch, call_id, label, name, _mode_of(call), has_hooks, call.context.get(running_call))
             traced.signal = (
-                call.stop.callers_signals[-1] if len(call.stop.callers_signals) > len(origin.signals) else None
+                call.stop.callers_signals[-1] if len(call.stop.callers_signals) > len(batch_state.signals) else None
             )
             traced.durable = _durable(call)
             batch.calls.append(traced)
             self.calls[call.uid] = traced
             call.context.run(running_call.set, traced)
 
-    def batch_closed(self, origin: Origin, *, block_raised: bool) -> None:
-        batch = self._batches[origin]
+    def batch_closed(self, batch_state: BatchState, *, block_raised: bool) -> None:
+        batch = self._batches[batch_state]
         batch.block_raised = block_raised
         if batch.probe is None and batch.program is None:
             batch.probe = self._loop.probe()
 
-    def batch_left(self, origin: Origin) -> None:
-        self._batches[origin].left = self.count()
+    def batch_left(self, batch_state: BatchState) -> None:
+        self._batches[batch_state].left = self.count()
 
-    def batch_returned(self, origin: Origin) -> None:
-        self._batches[origin].returned = None if origin.results is None else list(origin.results)
+    def batch_returned(self, batch_state: BatchState) -> None:
+        self._batches[batch_state].returned = None if batch_state.results is None else list(batch_state.results)
 
     def call_changed(self, call: Call, event: life.CallEvent) -> None:
         traced = self.calls[call.uid]
@@ -97,7 +97,7 @@ class Recorder(BatchWatcher):
 
     def note_guarded(self, call: CallTrace) -> None:
         """Unless a guard refuses the call, it asks for its shared claims and its places in this very step."""
-        budgets = self._origins[call.batch].site.hooks.of(LIMIT)
+        budgets = self._batch_states[call.batch].scope_state.hooks.of(LIMIT)
         call.limits = tuple(budget for budget in budgets if budget.covers(call.name))
         if call.limits or call.shared is not None:
             call.arrived = self._moment()
@@ -105,7 +105,7 @@ class Recorder(BatchWatcher):
     def _look_up_again(self, call: Call, traced: CallTrace) -> None:
         """The scope's tools may have changed while it waited."""
         mode = _mode_of(call)
-        traced.has_hooks &= call.origin.site.scope.get(traced.name) in self.spied_tools
+        traced.has_hooks &= call.scope_state.scope.get(traced.name) in self.spied_tools
         traced.shared = mode.claims if mode and mode.claims and mode.claims.shared else None
         if mode != traced.mode:
             traced.mode = None
@@ -115,17 +115,17 @@ class Recorder(BatchWatcher):
 
 
 def _durable(call: Call) -> Durable | None:
-    record, site = call.record, call.origin.site
+    record, scope_state = call.record, call.scope_state
     if not isinstance(record, RecordedCall):
         return None
-    definition = site.layer.resolve(call.execution.name)
+    definition = scope_state.layer.resolve(call.execution.name)
     questions = record.run.history.questions.values()
     return Durable(
-        identity=(site.path, record.run.run_id, record.key),
+        identity=(scope_state.path, record.run.run_id, record.key),
         idempotency_key=call.idempotency_key,
         is_idempotent=definition is not None
         and (definition.idempotent or definition.read_only or definition.resumable),
-        propagated=tuple(kind for kinds in site.hooks.of(PROPAGATE) for kind in kinds),
+        propagated=tuple(kind for kinds in scope_state.hooks.of(PROPAGATE) for kind in kinds),
         retries=sum(asked.answer == "retry" and asked.past.entry["key"] == record.key for asked in questions),
     )
 

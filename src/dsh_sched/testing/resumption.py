@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from .. import Scope, Wait
 from .._core.backends.interface import Backend
-from .._core.runtime.scopes import open_site_of
+from .._core.runtime.scopes import open_state_of
 from ..store import MemoryStore
 from . import trace
 from .leaks import Holdings
@@ -68,7 +68,7 @@ class ResumedTrial(Trial):
         await self._run_scenario_in(runtime)
 
     async def _run_scenario_in(self, runtime: Scope) -> None:
-        _put_store_on_the_clock(open_site_of(runtime).backend)
+        _put_store_on_the_clock(open_state_of(runtime).backend)
         await self._process(runtime)
 
     def _breaches(self, holdings: Holdings) -> Breaches:
@@ -91,7 +91,7 @@ def _put_store_on_the_clock(backend: Backend) -> None:
     async def wait() -> BaseException | None:
         waiter = backend.waiter()
         backend.call_at(backend.now() + _STORE_SECONDS, waiter.wake)
-        return await waiter.park()
+        return await waiter.wait()
 
     async def wait_for_store(function: Callable[[], _T], *, shield: bool = False) -> _T:
         cancellation = await wait()

@@ -13,7 +13,7 @@ import attrs
 from .. import AbortSignal, Scope, ToolDefinition, ToolExecution, ToolExecutionResult, ToolRunContext
 from .._core.pipeline.hooks import WATCH, Listener
 from .._core.pipeline.interceptor import Interceptor
-from .._core.runtime.scopes import open_site_of
+from .._core.runtime.scopes import open_state_of
 from .._core.tools.definition import manner_of
 from . import trace
 from .recorder import Recorder, running_call
@@ -44,9 +44,9 @@ class Spies(Interceptor):
         self._has_signalled = False
 
     def watch(self, runtime: Scope) -> None:
-        site = open_site_of(runtime)
-        site.interceptor = self
-        site.hooks.add(WATCH, self._recorder)
+        scope_state = open_state_of(runtime)
+        scope_state.interceptor = self
+        scope_state.hooks.add(WATCH, self._recorder)
         runtime.on("tools/result", self._on_result)
         runtime.guard(lambda execution: self._recorder.note_guarded(self._call_of(execution)))
 

@@ -50,7 +50,7 @@ def has_succeeded(token: ToolExecutionToken) -> bool:
 
 def may_alter_results(execution: ToolExecution) -> bool:
     """Whether any policy of the call's scope sees what a tool gives, and so might hide a part of it."""
-    hooks = call_of(execution.token).origin.site.hooks
+    hooks = call_of(execution.token).scope_state.hooks
     return any(hooks.of(kind) for kind in (EXECUTE, POST_EXECUTE, REDACT))
 
 

@@ -51,7 +51,7 @@ async def check_anyio(loop: asyncio.AbstractEventLoop) -> None:
     waiter = Waiter(loop)
     probe = asyncio.Task(provoke(), loop=loop, name="dsh-sched anyio check")
     probe.add_done_callback(lambda task: waiter.wake())
-    cancellation = await waiter.park()
+    cancellation = await waiter.wait()
     if cancellation is not None:
         raise cancellation
     message = probe.result()
@@ -251,7 +251,7 @@ class Waiter:
         if not self._future.done():
             self._future.set_result(None)
 
-    async def park(self, on_cancel: Callable[[], object] | None = None) -> BaseException | None:
+    async def wait(self, on_cancel: Callable[[], object] | None = None) -> BaseException | None:
         if on_cancel is None:
             self._future = self._loop.create_future()
         else:

@@ -2,7 +2,7 @@
 
 The two loops differ in how a cancellation behaves. Trio's is a state, met again at every ``await``; asyncio's is
 one exception, which is lost if it is dropped. The core is written to be right under both: it never swallows a
-cancellation that it still needs, and every wait that must not be cut short is a `Waiter.park`.
+cancellation that it still needs, and every wait that must not be cut short is a `Waiter.wait`.
 """
 
 import contextlib
@@ -58,9 +58,9 @@ class Waiter(Protocol):
     """One wait of one task."""
 
     def wake(self) -> None:
-        """End the wait. Call it at most once, and only after `park` has begun."""
+        """End the wait. Call it at most once, and only after `wait` has begun."""
 
-    async def park(self, on_cancel: Callable[[], object] | None = None) -> BaseException | None:
+    async def wait(self, on_cancel: Callable[[], object] | None = None) -> BaseException | None:
         """Wait for `wake` alone. Returns the cancellation or Ctrl-C that came meanwhile, for the caller to raise.
 
         ``on_cancel`` is called in the very step in which the task is cancelled. It must not start a task.

@@ -22,4 +22,4 @@ class Latch:
             return None
         waiter = self._backend.waiter()
         self._waiters.append(waiter)
-        return await waiter.park(on_cancel)
+        return await waiter.wait(on_cancel)

@@ -105,7 +105,7 @@ class AsyncioBackend:
             trio.lowlevel.start_thread_soon(functools.partial(contextvars.copy_context().run, function), deliver, name)
         except RuntimeError as error:
             raise interface.ThreadUnavailable(str(error)) from None
-        cancellation = await waiter.park()
+        cancellation = await waiter.wait()
         if cancellation is not None:
             raise cancellation
         return outcomes.pop().unwrap()
@@ -179,7 +179,7 @@ class _Tasks:
         cancellation = None
         if self._tasks:
             self._joining = Waiter(self._loop)
-            cancellation = await self._joining.park()
+            cancellation = await self._joining.wait()
         is_own = self._is_interrupted and owner.uncancel() <= self._cancels_before
         if self._errors:
             raise self._errors[0]
@@ -273,7 +273,7 @@ class _Attempt:
 
         context = contextvars.copy_context()
         task = Task(run(), self._on_shutdown, loop=self._loop, name="dsh-sched body", context=context)
-        self._from_outside = await waiter.park(None if self._shield else self.cancel)
+        self._from_outside = await waiter.wait(None if self._shield else self.cancel)
         for variable, value in context.items():  # The body's settings hold as if it had run in this task.
             if variable.get(waiter) is not value:
                 variable.set(value)

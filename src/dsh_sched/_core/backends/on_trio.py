@@ -149,7 +149,7 @@ class _Waiter:
         trio.lowlevel.reschedule(self._task)
 
     @protected_from_ctrl_c
-    async def park(self, on_cancel: Callable[[], object] | None = None) -> BaseException | None:
+    async def wait(self, on_cancel: Callable[[], object] | None = None) -> BaseException | None:
         self._task = trio.lowlevel.current_task()
         self._on_cancel = on_cancel
         self._interruption: BaseException | None = None
@@ -167,7 +167,7 @@ class _Waiter:
 
 
 class _Watcher:
-    """A task that does nothing but stay parked, since Trio tells a parked task of a cancellation at once."""
+    """A task that does nothing but sleep, since Trio tells a sleeping task of a cancellation at once."""
 
     def __init__(self, nursery: trio.Nursery, on_cancel: Callable[[], object], on_watching: Callable[[], object]):
         self._waiter: _Waiter | None = None
@@ -188,7 +188,7 @@ class _Watcher:
         if not self._is_stopped:
             self._waiter = _Waiter()
             on_watching()
-            await self._waiter.park(unless_stopped)
+            await self._waiter.wait(unless_stopped)
 
 
 class _Tasks:

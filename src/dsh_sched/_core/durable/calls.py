@@ -40,7 +40,7 @@ def record_call(run: Run, call: Call, key: str, past: CallPast | None, **more: A
         if arguments.malformed is not None:
             given = {"unparsed": [arguments.malformed.text, arguments.malformed.problem]}
         else:
-            shown = arguments.masked() if call.origin.site.layer.registry.has_secrets else arguments.given
+            shown = arguments.masked() if call.scope_state.layer.registry.has_secrets else arguments.given
             given = {"arguments": arguments.given} | ({} if shown is arguments.given else {"shown": shown})
         run.note_call(entry, given)
     record = RecordedCall(run, call, run.history.calls[key], is_resumed=past is not None)
@@ -224,7 +224,7 @@ class RecordedCall:
 
     async def store_outcome(self, outcome: Outcome) -> Outcome:
         call, run, past = self._call, self.run, self._past
-        attempts, log = call.attempts, call.origin.log
+        attempts, log = call.attempts, call.batch_state.log
         run.land(past)
         if log is not None and log.error is not None:
             run.interrupt()
@@ -309,10 +309,10 @@ class RecordedCall:
 
     def _is_commit_visible(self) -> bool:
         """If only a program sees the commit, the outcome can share a write with that program's next start."""
-        origin = self._call.origin
-        if origin.parent is None or origin.parent.name != RUN_CODE:
+        batch_state = self._call.batch_state
+        if batch_state.parent is None or batch_state.parent.name != RUN_CODE:
             return True
-        return bool(origin.site.hooks.of(POST_EXECUTE) or origin.site.hooks.of(RESULT))
+        return bool(batch_state.scope_state.hooks.of(POST_EXECUTE) or batch_state.scope_state.hooks.of(RESULT))
 
     def _note_defaults(self) -> None:
         arguments, recorded = self._call.arguments, self._past.defaults

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TypeVar, get_args
 
-from ..pipeline.site import Site
+from ..pipeline.scope_state import ScopeState
 from ..stores.interface import AnswerConflictError, RunStore
 from ..values.pending import Pending
 from .answers import Answer, Resolve, WrongAnswerError, answer_to_bytes, check_answer, check_value, is_answer
@@ -21,9 +21,9 @@ _T = TypeVar("_T")
 class Operations:
     """The operations of one scope. Each waits for the store in a thread."""
 
-    def __init__(self, runs: Runs, site: Site) -> None:
+    def __init__(self, runs: Runs, scope_state: ScopeState) -> None:
         self._runs = runs
-        self._site = site
+        self._scope_state = scope_state
 
     async def runs(self, below: bool, state: RunState | None, before: float | None, limit: int | None) -> list[RunInfo]:
         if state is not None and state not in get_args(RunState):
@@ -31,7 +31,7 @@ class Operations:
         _check_time(before)
         if limit is not None:
             _check_limit(limit)
-        path = self._site.path
+        path = self._scope_state.path
 
         def read(store: RunStore) -> list[RunInfo]:
             if self._runs.has_index or below or state or before is not None or limit:
@@ -44,7 +44,7 @@ class Operations:
         _check_limit(limit)
         if after is not None and not isinstance(after, (Pending, str)):
             raise TypeError(f"after must be the last item of a page, or its id, not {after!r:.100}")
-        path = self._site.path
+        path = self._scope_state.path
 
         def read(store: RunStore) -> list[Pending]:
             if isinstance(after, Pending) and after.asked_at is not None:
@@ -62,20 +62,20 @@ class Operations:
             raise TypeError("a pending item's id, and the name of whoever answers it, are strings")
         if not is_answer(answer):
             raise WrongAnswerError(f"{answer!r:.100} is no answer to a pending item", pending_id)
-        site = self._site
+        scope_state = self._scope_state
 
         def write(store: RunStore) -> None:
-            shown = store.item(site.path, pending_id).item.shown
+            shown = store.item(scope_state.path, pending_id).item.shown
             if shown:  # An item that is settled shows nothing, and takes no new answer.
                 about = json.loads(shown)
                 check_answer(pending_id, about["kind"], answer, has_run=about.get("hasRun", False))
                 if isinstance(answer, Resolve):
-                    definition = site.layer.resolve(about["name"])
+                    definition = scope_state.layer.resolve(about["name"])
                     is_its_tool = digest_of(definition) == about.get("tool")
                     check_value(pending_id, answer.value, definition if is_its_tool else None, about.get("schema"))
             data = answer_to_bytes(answer)
             assert data is not None
-            store.answer(site.path, pending_id, data, by)
+            store.answer(scope_state.path, pending_id, data, by)
 
         try:
             await self._with_store(write)
@@ -85,7 +85,7 @@ class Operations:
 
     async def discard(self, run_id: str) -> None:
         check_run_id(run_id)
-        path = self._site.path
+        path = self._scope_state.path
 
         def delete(store: RunStore) -> None:
             hold = store.hold(store_scope("run", path), run_id, create=False)
@@ -102,12 +102,12 @@ class Operations:
 
     async def purge(self, before: float | None) -> int:
         _check_time(before)
-        erased = await self._with_store(lambda store: store.purge(self._site.path, before=before))
+        erased = await self._with_store(lambda store: store.purge(self._scope_state.path, before=before))
         return sum(scope.startswith(('["run"', '["session"')) for scope, _ in erased)
 
     async def _with_store(self, function: Callable[[RunStore], _T]) -> _T:
         store = self._runs.usable_store()
-        return await self._site.backend.wait_for_store(lambda: function(store))
+        return await self._scope_state.backend.wait_for_store(lambda: function(store))
 
 
 def _check_time(time: object) -> None:

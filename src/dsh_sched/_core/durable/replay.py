@@ -55,7 +55,7 @@ class BodyReplay:
     def __init__(self, run: Run, call: Call, past: CallPast, attempt: str) -> None:
         self.run = run
         self._call = call
-        self._backend = call.origin.site.backend
+        self._backend = call.scope_state.backend
         self._attempt = attempt
         self._earlier = [child for child in past.children if child.entry["key"].startswith(f"{attempt}/")]
         self._calls_made = len(self._earlier)

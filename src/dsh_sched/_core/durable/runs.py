@@ -11,8 +11,8 @@ from ..backends.interface import Backend, Tasks, protected_from_ctrl_c
 from ..pipeline.call import call_of
 from ..pipeline.execution import ToolCall, ToolExecutionToken
 from ..pipeline.outcomes import Parking
+from ..pipeline.scope_state import ScopeState
 from ..pipeline.signal import AbortSignal
-from ..pipeline.site import Site
 from ..scheduler.batch import Batch
 from ..scheduler.lifetime import Drivers
 from ..scheduler.rules import Rules
@@ -92,7 +92,7 @@ class Runs:
     @protected_from_ctrl_c
     async def run_batch(
         self,
-        site: Site,
+        scope_state: ScopeState,
         rules: Rules,
         calls: Iterable[ToolCall] | None,
         signal: AbortSignal | None,
@@ -101,21 +101,25 @@ class Runs:
     ) -> Batch:
         """Without ``calls``, it runs those of the record. It goes on for as long as answers are stored meanwhile."""
         kept_texts: list[KeptText | None] = []
-        given = None if calls is None else await take_snapshots(site.backend, calls, paired, kept_texts)
+        given = None if calls is None else await take_snapshots(scope_state.backend, calls, paired, kept_texts)
         batch = None
         while True:
             run = None
             try:
-                async with self._holding(site, run_id, create=given is not None and not (answers or batch)) as run:
+                async with self._holding(
+                    scope_state, run_id, create=given is not None and not (answers or batch)
+                ) as run:
                     ledger = RunLedger(run)
                     if given is None:
                         ledger.trust_recorded_calls()
                     else:
                         ledger.check_all(given)
                     taken = (
-                        await take_snapshots(site.backend, ledger.recorded_calls(), paired) if given is None else given
+                        await take_snapshots(scope_state.backend, ledger.recorded_calls(), paired)
+                        if given is None
+                        else given
                     )
-                    collector = _begin(site, rules, signal, ledger, answers)
+                    collector = _begin(scope_state, rules, signal, ledger, answers)
                     states = collector.take_all(taken)
                     ledger.close()
                     await self._drivers.run(collector.driver, states)
@@ -124,18 +128,18 @@ class Runs:
                     raise
                 return batch  # Another has taken the run up first.
             batch, answers = collector.batch, None
-            if not run.has_new_answers or site.closed or self._drivers.is_closed:
+            if not run.has_new_answers or scope_state.closed or self._drivers.is_closed:
                 return batch
 
     @contextlib.asynccontextmanager
     @protected_from_ctrl_c
     async def open_batch(
-        self, site: Site, rules: Rules, signal: AbortSignal | None, run_id: str, answers: Answers | None
+        self, scope_state: ScopeState, rules: Rules, signal: AbortSignal | None, run_id: str, answers: Answers | None
     ) -> AsyncIterator[Batch]:
-        async with self._holding(site, run_id, create=not answers) as run:
+        async with self._holding(scope_state, run_id, create=not answers) as run:
             ledger = RunLedger(run)
-            collector = _begin(site, rules, signal, ledger, answers)
-            record = collector.batch.record = _OpenRecord(site, ledger)
+            collector = _begin(scope_state, rules, signal, ledger, answers)
+            record = collector.batch.record = _OpenRecord(scope_state, ledger)
             async with self._drivers.open(collector.driver):
                 yield collector.batch
                 if not record.is_kept_open:
@@ -146,7 +150,7 @@ class Runs:
     @protected_from_ctrl_c
     async def run_nested(
         self,
-        site: Site,
+        scope_state: ScopeState,
         rules: Rules,
         calls: Iterable[ToolCall],
         signal: AbortSignal | None,
@@ -155,9 +159,9 @@ class Runs:
         replay = _replay_of(parent)
         with replay.working():
             kept_texts: list[KeptText | None] = []
-            taken = await take_snapshots(site.backend, calls, paired, kept_texts)
-            ledger = NestedLedger(replay, site.path)
-            collector = SuspendingCollector(site, rules, parent, signal, ledger, keeps_results=True)
+            taken = await take_snapshots(scope_state.backend, calls, paired, kept_texts)
+            ledger = NestedLedger(replay, scope_state.path)
+            collector = SuspendingCollector(scope_state, rules, parent, signal, ledger, keeps_results=True)
             await self._drivers.run(collector.driver, collector.take_all(taken))
             if collector.batch.suspended:
                 await replay.suspend()
@@ -166,12 +170,12 @@ class Runs:
     @contextlib.asynccontextmanager
     @protected_from_ctrl_c
     async def open_nested(
-        self, site: Site, rules: Rules, signal: AbortSignal | None, parent: ToolExecutionToken
+        self, scope_state: ScopeState, rules: Rules, signal: AbortSignal | None, parent: ToolExecutionToken
     ) -> AsyncIterator[Batch]:
         replay, is_parking = _replay_of(parent), False
         with replay.working():
-            ledger = NestedLedger(replay, site.path)
-            collector = SuspendingCollector(site, rules, parent, signal, ledger, keeps_results=rules.ordered)
+            ledger = NestedLedger(replay, scope_state.path)
+            collector = SuspendingCollector(scope_state, rules, parent, signal, ledger, keeps_results=rules.ordered)
             async with self._drivers.open(collector.driver):
                 try:
                     yield collector.batch
@@ -184,9 +188,9 @@ class Runs:
 
     @contextlib.asynccontextmanager
     @protected_from_ctrl_c
-    async def _holding(self, site: Site, run_id: str, *, create: bool) -> AsyncIterator[Run]:
+    async def _holding(self, scope_state: ScopeState, run_id: str, *, create: bool) -> AsyncIterator[Run]:
         """On leaving, a failure of the store comes first, then what a parked call raised, then a cancellation."""
-        run = await self._hold(site, run_id, create)
+        run = await self._hold(scope_state, run_id, create)
         self._held[run] = None
         try:
             yield run
@@ -197,19 +201,19 @@ class Runs:
         if exception is not None:
             raise exception
 
-    async def _hold(self, site: Site, run_id: str, create: bool) -> Run:
+    async def _hold(self, scope_state: ScopeState, run_id: str, create: bool) -> Run:
         store = self.usable_store()
         check_run_id(run_id)
-        if site.closed:  # Else its calls would be refused, and the run with them, for good.
-            raise RuntimeError(f"{site.scope!r} is closed")
+        if scope_state.closed:  # Else its calls would be refused, and the run with them, for good.
+            raise RuntimeError(f"{scope_state.scope!r} is closed")
         holds: list[RunHold] = []
 
         def read() -> tuple[History, list[StoredAnswer]]:
-            hold = store.hold(store_scope("run", site.path), run_id, create=create)
+            hold = store.hold(store_scope("run", scope_state.path), run_id, create=create)
             holds.extend([] if hold is None else [hold])
             if hold is None or not (hold.entries or create):
-                raise no_such_run(site.path, run_id)
-            history = History.read(run_id, site.path, hold.entries)
+                raise no_such_run(scope_state.path, run_id)
+            history = History.read(run_id, scope_state.path, hold.entries)
             return history, hold.answers() if history.questions and not history.has_ended else []
 
         try:
@@ -220,7 +224,7 @@ class Runs:
             if holds:
                 await self._backend.wait_for_store(holds[0].release, shield=True)
             raise
-        run = Run(holds[0], history, self._backend, self._tasks, site.stamps.wall_time, self.has_index)
+        run = Run(holds[0], history, self._backend, self._tasks, scope_state.stamps.wall_time, self.has_index)
         run.found_answers = stored
         return run
 
@@ -228,11 +232,11 @@ class Runs:
 class _OpenRecord:
     """The `BatchRecord` of a run that this runtime holds."""
 
-    def __init__(self, site: Site, ledger: RunLedger) -> None:
+    def __init__(self, scope_state: ScopeState, ledger: RunLedger) -> None:
         self.calls = ledger.recorded_calls()
         self.takes_more = not ledger.run.history.is_closed
         self.is_kept_open = False
-        self._site = site
+        self._scope_state = scope_state
         self._run = ledger.run
 
     def pending(self) -> dict[str, list[Pending]]:
@@ -244,7 +248,7 @@ class _OpenRecord:
         return items
 
     def answer(self, answers: Answers) -> None:
-        _take_answers(self._site, self._run, answers, passing_over_late=True)
+        _take_answers(self._scope_state, self._run, answers, passing_over_late=True)
 
     def ask_ahead(self) -> None:
         self._run.asks_ahead = True
@@ -278,12 +282,12 @@ def _replay_of(parent: ToolExecutionToken) -> BodyReplay:
 
 
 def _begin(
-    site: Site, rules: Rules, signal: AbortSignal | None, ledger: RunLedger, answers: Answers | None
+    scope_state: ScopeState, rules: Rules, signal: AbortSignal | None, ledger: RunLedger, answers: Answers | None
 ) -> SuspendingCollector:
     run = ledger.run
     try:
         run.take_stored_answers(run.found_answers)
-        _take_answers(site, run, answers, passing_over_late=False)
+        _take_answers(scope_state, run, answers, passing_over_late=False)
     except BaseException:
         run.leave_as_it_was()
         raise
@@ -294,10 +298,10 @@ def _begin(
         signal.abort("the run was aborted")
     header = run.history.header
     as_recorded = attrs.evolve(rules, ordered=header["ordered"], stop_on_error=header["stopOnError"])
-    return SuspendingCollector(site, as_recorded, None, signal, ledger, keeps_results=rules.ordered)
+    return SuspendingCollector(scope_state, as_recorded, None, signal, ledger, keeps_results=rules.ordered)
 
 
-def _take_answers(site: Site, run: Run, answers: Answers | None, *, passing_over_late: bool) -> None:
+def _take_answers(scope_state: ScopeState, run: Run, answers: Answers | None, *, passing_over_late: bool) -> None:
     """All are checked before any is taken. The same answer again changes nothing."""
     if answers is not None and not isinstance(answers, Mapping):
         raise TypeError(f"answers must be a dict by pending id, not {type(answers).__name__}")
@@ -312,7 +316,7 @@ def _take_answers(site: Site, run: Run, answers: Answers | None, *, passing_over
             question = block  # Its earlier answer has not been used, so the call can still be rejected.
         if question.takes_an_answer and not run.has_expired(question):
             if isinstance(answer, Resolve):
-                _check_value(site, question, answer.value)
+                _check_value(scope_state, question, answer.value)
             new[question] = answer
         elif not passing_over_late:
             _check_repeat(run, question, answer)
@@ -320,11 +324,11 @@ def _take_answers(site: Site, run: Run, answers: Answers | None, *, passing_over
         run.take_own_answer(question, answer)
 
 
-def _check_value(site: Site, question: Question, value: Any) -> None:
+def _check_value(scope_state: ScopeState, question: Question, value: Any) -> None:
     """The tool may be a sub-agent's, which this scope lacks, so a `Wait` keeps the schema of its value."""
     entry = question.past.entry
-    definition = site.layer.resolve(entry["name"])
-    if tuple(entry.get("agent", site.path)) != site.path and entry["tool"] != digest_of(definition):
+    definition = scope_state.layer.resolve(entry["name"])
+    if tuple(entry.get("agent", scope_state.path)) != scope_state.path and entry["tool"] != digest_of(definition):
         definition = None
     check_value(question.id, value, definition, question.entry.get("schema"))
 

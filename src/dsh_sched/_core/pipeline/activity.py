@@ -70,7 +70,7 @@ class ActivityWatcher(Watcher):
         kind = _KINDS.get(type(event))
         if kind is None or self.is_disposed or (isinstance(event, life.Suspended) and event.was_parked):
             return
-        parent, path = call.origin.parent, call.origin.site.path
+        parent, path = call.batch_state.parent, call.scope_state.path
         activity = Activity(
             kind=kind,
             uid=call.uid,
@@ -79,13 +79,13 @@ class ActivityWatcher(Watcher):
             name=call.name,
             agent=path[-1] if path else None,
             path=path,
-            time=call.origin.site.stamps.now(),
+            time=call.scope_state.stamps.now(),
             **_details(call, event),
         )
         try:
             call_plain_user_code(self._listener, activity)
         except (KeyboardInterrupt, SystemExit) as error:
-            call.origin.interrupt(error)
+            call.batch_state.interrupt(error)
         except BaseException as error:
             report(call, error, f"{ACTIVITY} listener")
 

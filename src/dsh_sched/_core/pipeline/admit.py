@@ -31,14 +31,14 @@ async def admit(call: Call) -> Outcome | None:
     try:
         if record is not None and record.must_catch_up and not await record.catch_up():
             return PARKED
-    except call.origin.site.backend.Cancelled:
+    except call.scope_state.backend.Cancelled:
         return refuse(call, call.attempts.aborted_result())
     refusal = _refusal_on_entry(call)
     if record is not None and (recalled := record.recall(refusal)) is not None:
         return recalled
     if refusal is not None:
         return Settled(refusal, is_reviewed=False)
-    hooks = call.origin.site.hooks
+    hooks = call.scope_state.hooks
     try:
         verdict = await _judge(call) if hooks.of(PRE_EXECUTE) or hooks.of(GUARD) else None
     except BaseException as error:
@@ -63,15 +63,15 @@ def refuse(call: Call, refusal: ToolExecutionFailure) -> Outcome:
 async def ask_ahead(call: Call) -> None:
     """Open the item that a queued call of a durable run will need, if it will. Policy judges it again at its start."""
     record, definition = call.record, call.binding.look_up()
-    if record is None or record.has_waited or definition is None or call.origin.site.approver is not None:
+    if record is None or record.has_waited or definition is None or call.scope_state.approver is not None:
         return
     if call.obstacle() or mode_refusal(call) or call.arguments.malformed or call.arguments.violations(definition):
         return
     call.arguments.take_defaults_of(definition)
     try:
-        decision = await waterfall(call.origin.site.hooks.of(PRE_EXECUTE), (call.execution,), _allow)
+        decision = await waterfall(call.scope_state.hooks.of(PRE_EXECUTE), (call.execution,), _allow)
         decision = _ask_guards(call) if isinstance(decision, Allow) else decision
-    except (Exception, call.origin.site.backend.Cancelled):  # If it fails again at the start, that counts.
+    except (Exception, call.scope_state.backend.Cancelled):  # If it fails again at the start, that counts.
         return
     except BaseException as error:
         fail(call, error, "policy")
@@ -82,7 +82,7 @@ async def ask_ahead(call: Call) -> None:
 
 def mode_refusal(call: Call) -> ToolExecutionFailure | None:
     """For a tool that has just been looked up: the result, if the scope offers it to programs alone."""
-    if call.origin.parent is not None or not call.binding.is_for_programs:
+    if call.batch_state.parent is not None or not call.binding.is_for_programs:
         return None
     message = f"tool {call.name!r} cannot be called directly; call it from a program that you pass to {RUN_CODE}"
     return failure_from(ToolNotFoundError(message))
@@ -120,7 +120,7 @@ async def _allow() -> Allow:
 
 async def _judge(call: Call) -> ToolExecutionFailure | Parked | None:
     """Guards come last, so if it is a guard that asks for the approval, they are all asked again after it."""
-    listeners = call.origin.site.hooks.of(PRE_EXECUTE)
+    listeners = call.scope_state.hooks.of(PRE_EXECUTE)
     decision = await waterfall(listeners, (call.execution,), _allow) if listeners else _ALLOW
     verdict = (None if decision is _ALLOW else await _follow(call, decision)) or call.obstacle() or _ask_guards(call)
     if isinstance(verdict, Ask) and not isinstance(decision, Ask):
@@ -149,7 +149,7 @@ async def _follow(call: Call, decision: object) -> ToolExecutionFailure | Parked
 def _ask_guards(call: Call) -> ToolExecutionFailure | Ask | None:
     """The first denial, or else the first guard's wish for an approval."""
     ask = None
-    for guard in call.origin.site.hooks.of(GUARD):
+    for guard in call.scope_state.hooks.of(GUARD):
         verdict = call_plain_user_code(guard, call.execution)
         if isinstance(verdict, str):
             return ToolExecutionFailure(ToolFailure(verdict))
@@ -191,21 +191,21 @@ def _why_not_approved(call: Call, answer: str | Reject) -> str:
         return f"the user rejected it: {answer.message}"
     if answer != "deferred":
         return _NOT_APPROVED[answer]
-    has_approver = call.origin.site.approver is not None
+    has_approver = call.scope_state.approver is not None
     return f"the answer was deferred, but {why_it_cannot_wait(call)}" if has_approver else _NO_APPROVER
 
 
 def _enter(call: Call, step: ApprovalAsked | ApprovalDecided) -> None:
     call.enter(step)
-    above = call.origin.parent
+    above = call.batch_state.parent
     while above is not None:
         for watcher in above.watchers_below:
             watcher.call_changed(call, step)
-        above = above.origin.parent
+        above = above.batch_state.parent
 
 
 async def _ask_approver(call: Call, ask: Ask) -> str | Reject:
-    approver, backend = call.origin.site.approver, call.origin.site.backend
+    approver, backend = call.scope_state.approver, call.scope_state.backend
     if approver is None:
         return "deferred"
     request = ApprovalRequest(call.execution, ask.reason, ask.display_reason, ask.data)

@@ -68,7 +68,7 @@ async def run_body(
 
 async def run_watched_body(call: Call, definition: ToolDefinition, is_wrapped: bool) -> BodyEnding:
     """For a body that has a deadline or a shield, or that a wrapper may cancel without aborting the call."""
-    backend, timeout_ms = call.origin.site.backend, definition.timeout_ms
+    backend, timeout_ms = call.scope_state.backend, definition.timeout_ms
     deadline = math.inf if timeout_ms is None else backend.now() + timeout_ms / 1000
     signal = AbortSignal()
     stopped_at = math.inf  # When it ended, or was cancelled if that came first.
@@ -125,7 +125,7 @@ def _context_for(call: Call, signal: AbortSignal) -> ToolRunContext:
 async def _in_thread(
     call: Call, definition: ToolDefinition, arguments: Any, context: object, on_end: Callable[[], None]
 ) -> object:
-    backend = call.origin.site.backend
+    backend = call.scope_state.backend
     # Kept here, as the back end may raise a cancellation in place of either. Trio would also refuse a coroutine.
     values: list[tuple[Any, contextvars.Context]] = []
     errors: list[BaseException] = []

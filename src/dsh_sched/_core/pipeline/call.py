@@ -4,7 +4,7 @@ A `Call` has its identity, its phase, and four parts that each change together: 
 its tool, its `Stop`, and the `Attempts` at its body. Each part changes only through its own methods, as the layout
 test holds. The stages of the pipeline work on the parts and return an `Outcome`, which the scheduler alone applies.
 
-A call belongs to an `Origin`, which is its batch or program, and that belongs to a `Site`, which is its scope.
+A call shares a `BatchState` with the others of its batch or program, and a `ScopeState` with all those of its scope.
 Whatever follows calls from the side is a `Watcher`. A durable run must also hold a call up, and is a `CallRecord`.
 """
 
@@ -31,8 +31,8 @@ from .execution import Steps, ToolExecution, ToolExecutionToken, owner_of
 from .hooks import REDACT, WATCH
 from .life import Phase
 from .outcomes import Outcome, Parked, Settled
+from .scope_state import ScopeState
 from .signal import AbortSignal
-from .site import Site
 from .stop import Stop
 
 _QUEUED = Phase.QUEUED
@@ -50,22 +50,22 @@ class Watcher:
 class BatchWatcher(Watcher):
     """A watcher that also hears of the life of each batch."""
 
-    def batch_opened(self, origin: "Origin") -> None:
+    def batch_opened(self, batch_state: "BatchState") -> None:
         pass
 
-    def calls_added(self, origin: "Origin", calls: Sequence["Call"]) -> None:
+    def calls_added(self, batch_state: "BatchState", calls: Sequence["Call"]) -> None:
         pass
 
-    def batch_aborted(self, origin: "Origin") -> None:
+    def batch_aborted(self, batch_state: "BatchState") -> None:
         pass
 
-    def batch_closed(self, origin: "Origin", *, block_raised: bool) -> None:
+    def batch_closed(self, batch_state: "BatchState", *, block_raised: bool) -> None:
         """The batch's caller adds no more calls, and is about to wait for them."""
 
-    def batch_left(self, origin: "Origin") -> None:
+    def batch_left(self, batch_state: "BatchState") -> None:
         """The batch's caller waits no longer."""
 
-    def batch_returned(self, origin: "Origin") -> None:
+    def batch_returned(self, batch_state: "BatchState") -> None:
         """The batch's caller goes on with no exception."""
 
 
@@ -127,10 +127,10 @@ class CallRecord(Protocol):
 
 
 @attrs.define(eq=False)
-class Origin:
+class BatchState:
     """What the calls of one batch or program share. ``interrupt`` takes an exception that the batch must raise."""
 
-    site: Site
+    scope_state: ScopeState
     parent: "Call | None"
     interrupt: Callable[[BaseException], None]
     signals: tuple[AbortSignal, ...] = ()
@@ -152,30 +152,31 @@ class Call:
     """Whatever runs user code for a call does so in ``context``, so calls share no context variables."""
 
     __slots__ = (
-        *("origin", "call_id", "name", "schema", "uid", "context", "watchers", "watchers_below", "record", "signal"),
-        *("arguments", "binding", "stop", "attempts", "phase", "result", "is_reviewed", "mode", "waited_for"),
-        *("last_work", "_execution", "_stable_key", "__weakref__"),
+        *("batch_state", "scope_state", "call_id", "name", "schema", "uid", "context", "watchers", "watchers_below"),
+        *("record", "signal", "arguments", "binding", "stop", "attempts", "phase", "result", "is_reviewed", "mode"),
+        *("waited_for", "last_work", "_execution", "_stable_key", "__weakref__"),
     )
     mode: ToolExecutionMode  # How the scheduler started the call. This and the next are set when it begins.
     waited_for: str | None  # The uid of the last conflicting call to end before this one could start.
     result: ToolExecutionResult  # It is set when the call is settled, and again at its commit.
 
     def __init__(
-        self, origin: Origin, call_id: str, name: str, snapshot: Any, schema: ToolSchema | None = None
+        self, batch_state: BatchState, call_id: str, name: str, snapshot: Any, schema: ToolSchema | None = None
     ) -> None:
-        site, parent = origin.site, origin.parent
-        self.origin = origin
+        scope_state, parent = batch_state.scope_state, batch_state.parent
+        self.batch_state = batch_state
+        self.scope_state = scope_state
         self.call_id = call_id
         self.name = name
         self.schema = schema
-        self.uid = site.stamps.new_id()
+        self.uid = scope_state.stamps.new_id()
         self.context = contextvars.copy_context()
-        self.watchers: tuple[Watcher, ...] = origin.watchers + site.hooks.of(WATCH)
+        self.watchers: tuple[Watcher, ...] = batch_state.watchers + scope_state.hooks.of(WATCH)
         above = None if parent is None else parent.arguments
-        self.arguments: CallArguments = CallArguments(snapshot, name, site.layer, above)
-        self.binding = Binding(name, site.layer)
+        self.arguments: CallArguments = CallArguments(snapshot, name, scope_state.layer, above)
+        self.binding = Binding(name, scope_state.layer)
         self.signal = AbortSignal()
-        self.stop = Stop(site.backend, name, call_id, self.signal, origin.signals)
+        self.stop = Stop(scope_state.backend, name, call_id, self.signal, batch_state.signals)
         self.attempts = Attempts()
         self.phase = _QUEUED
         self.is_reviewed = False
@@ -184,31 +185,32 @@ class Call:
         self.last_work: tuple[Callable[[], None], ...] = ()  # It may block, and is done at the commit's end.
         self._execution: ToolExecution | None = None
         self._stable_key: str | None = None  # The idempotency key of a call beneath a composite tool in a durable run.
-        if parent is not None and origin.run is None and parent.has_lasting_key:
+        if parent is not None and batch_state.run is None and parent.has_lasting_key:
             self._stable_key = parent.attempts.key_for_nested(parent.idempotency_key, name, self.arguments.given)
 
     # Who it is.
 
     @property
     def root_call_id(self) -> str:
-        parent = self.origin.parent
+        parent = self.batch_state.parent
         return self.call_id if parent is None else parent.root_call_id
 
     @property
     def execution(self) -> ToolExecution:
         """What user code sees of the call. It is made on first use, since many calls meet no code that looks."""
         if self._execution is None or self._execution.arguments is not self.arguments.whole:
-            site, parent = self.origin.site, self.origin.parent
+            scope_state, parent = self.scope_state, self.batch_state.parent
             token = ToolExecutionToken(self) if self._execution is None else self._execution.token
             self._execution = ToolExecution(
                 self.call_id, self.root_call_id, self.name, self.arguments.whole, token,
-                None if parent is None else parent.execution.token, self.signal, site.scope, site.agent, self.schema,
+                None if parent is None else parent.execution.token, self.signal, scope_state.scope, scope_state.agent,
+                self.schema,
             )  # fmt: skip
         return self._execution
 
     @property
     def deps(self) -> Any:
-        return self.origin.site.deps
+        return self.scope_state.deps
 
     @property
     def has_lasting_key(self) -> bool:
@@ -271,22 +273,22 @@ class Call:
     @property
     def keeps_its_result(self) -> bool:
         """Whether an abort leaves a success standing."""
-        return self.stop.is_uncancellable or (self.origin.run is not None and self.origin.run.is_interrupted)
+        return self.stop.is_uncancellable or (self.batch_state.run is not None and self.batch_state.run.is_interrupted)
 
     def obstacle(self) -> ToolExecutionFailure | None:
         """Why nothing more of this call may start, if there is a reason."""
-        origin = self.origin
-        if self.signal.aborted or (origin.log is not None and origin.log.error is not None):
+        batch_state = self.batch_state
+        if self.signal.aborted or (batch_state.log is not None and batch_state.log.error is not None):
             return self.attempts.aborted_result()
         for signal in self.stop.callers_signals:
             if signal.aborted:  # Another thread has aborted it, and word of that is still on its way.
                 return self.attempts.aborted_result()
-        return _AGENT_CLOSED if origin.site.closed and not self.attempts.was_invoked else None
+        return _AGENT_CLOSED if batch_state.scope_state.closed and not self.attempts.was_invoked else None
 
     # What a body asks for.
 
     async def off_loop(self, function: Callable[[], Any], *, shield: bool) -> Any:
-        return await off_loop(self.origin.site.backend, function, shield=shield)
+        return await off_loop(self.scope_state.backend, function, shield=shield)
 
     def steps(self) -> Steps | None:
         """Where the body's steps are recorded, if anywhere. Raises unless the tool is resumable."""
@@ -297,14 +299,14 @@ class Call:
     def report_progress(self, message: str | None, done: float | None, total: float | None) -> None:
         if message and (secrets := self.arguments.secrets()):
             message = struck(message, secrets)
-        for redactor in self.origin.site.hooks.of(REDACT):
+        for redactor in self.scope_state.hooks.of(REDACT):
             message = message and redactor.in_text(message)
 
         def report() -> None:
             if self.phase is Phase.RUNNING:
                 self.notify(life.Progressed(message, done, total))
 
-        backend = self.origin.site.backend
+        backend = self.scope_state.backend
         if backend.is_current():
             report()
         elif self.watchers:

@@ -43,8 +43,8 @@ def classify(call: Call, promptly: bool = False) -> ToolExecutionMode:
 
 
 async def check_off_loop(call: Call) -> None:
-    definition, is_logged = call.binding.look_up(), call.origin.log is not None
-    backend = call.origin.site.backend
+    definition, is_logged = call.binding.look_up(), call.batch_state.log is not None
+    backend = call.scope_state.backend
     await finish_off_loop(backend, lambda: call.arguments.check_off_loop(definition, is_logged=is_logged))
 
 

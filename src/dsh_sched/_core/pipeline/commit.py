@@ -32,8 +32,8 @@ _PLACEHOLDER = freeze_content("[not logged: the call was aborted before its log 
 async def commit(call: Call, grace: Grace) -> ToolExecutionResult | Parked:
     """The final result of a settled call, of which the observers have been told. Raises nothing."""
     call.enter(COMMIT_BEGAN)
-    hooks, binding, result = call.origin.site.hooks, call.binding, call.result
-    has_secrets = call.origin.site.layer.registry.has_secrets
+    hooks, binding, result = call.scope_state.hooks, call.binding, call.result
+    has_secrets = call.scope_state.layer.registry.has_secrets
     redaction = Redaction(call, redactors) if (redactors := hooks.of(REDACT)) else None
     result = without_secrets(call, result) if has_secrets else result
     result = await redaction.apply(result) if redaction else result
@@ -77,7 +77,7 @@ async def _reviewed(
 
 async def _after_last_work(call: Call, result: ToolExecutionResult) -> ToolExecutionResult:
     try:
-        await finish_off_loop(call.origin.site.backend, lambda: [work() for work in call.last_work])
+        await finish_off_loop(call.scope_state.backend, lambda: [work() for work in call.last_work])
     except BaseException as error:
         return _after_failure(call, result, error, "finalize_content")
     return result
@@ -85,7 +85,7 @@ async def _after_last_work(call: Call, result: ToolExecutionResult) -> ToolExecu
 
 def _after_failure(call: Call, result: ToolExecutionResult, error: BaseException, culprit: str) -> ToolExecutionFailure:
     """What takes the place of the result when user code fails. Raises `Parking` if the commit is to be made again."""
-    failed, run = fail_or_park(call, error, culprit), call.origin.run
+    failed, run = fail_or_park(call, error, culprit), call.batch_state.run
     if failed is None or (isinstance(failed, ToolExecutionFailure) and is_abort(failed)):
         if run is not None and run.is_interrupted:
             raise Parking
@@ -100,10 +100,10 @@ def _after_failure(call: Call, result: ToolExecutionResult, error: BaseException
 
 async def log_sub_call(call: Call, grace: Grace) -> None:
     """Log a committed sub-call, with its content as the listeners reshape it. Raises nothing."""
-    assert call.origin.parent is not None
+    assert call.batch_state.parent is not None
     execution, result = call.execution, call.result
     dispatch = PtcDispatchLog(
-        call.origin.parent.execution,
+        call.batch_state.parent.execution,
         execution.agent,
         execution.call_id,
         execution.name,
@@ -114,7 +114,7 @@ async def log_sub_call(call: Call, grace: Grace) -> None:
     async def unchanged() -> Sequence[ContentBlock]:
         return dispatch.content
 
-    hooks = call.origin.site.hooks
+    hooks = call.scope_state.hooks
     listeners: Sequence[Listener] = hooks.of(DISPATCH_LOG)
     if hooks.of(REDACT):
         listeners = Redaction(call, hooks.of(REDACT)).around(listeners)

@@ -24,7 +24,7 @@ from .outcomes import Outcome, Parked, Settled
 async def dispatch(call: Call) -> Outcome:
     """Run an admitted call to its end. Raises nothing."""
     call.enter(DISPATCH_BEGAN)
-    wrappers, is_reviewed, attempts = call.origin.site.hooks.of(EXECUTE), True, call.attempts
+    wrappers, is_reviewed, attempts = call.scope_state.hooks.of(EXECUTE), True, call.attempts
     try:
         result = await (_through_wrappers(call, wrappers) if wrappers else _attempt(call, False))
     except BaseException as error:
@@ -57,7 +57,7 @@ async def _through_wrappers(call: Call, wrappers: tuple[Listener, ...]) -> ToolE
     parked: Parked | None = None
     is_open, is_attempting = True, False
     draining: Waiter | None = None
-    backend = call.origin.site.backend
+    backend = call.scope_state.backend
 
     async def attempt() -> ToolExecutionResult:
         nonlocal latest, parked, is_attempting
@@ -87,7 +87,7 @@ async def _through_wrappers(call: Call, wrappers: tuple[Listener, ...]) -> ToolE
             is_open = False
             if is_attempting:  # A wrapper has left next() running in another task.
                 draining = backend.waiter()
-                await draining.park()
+                await draining.wait()
     except (Exception, backend.Cancelled):
         if parked is None:
             raise
@@ -100,7 +100,7 @@ async def _through_wrappers(call: Call, wrappers: tuple[Listener, ...]) -> ToolE
 
 async def _attempt(call: Call, is_wrapped: bool) -> BodyEnding:
     """Run the body once."""
-    site = call.origin.site
+    scope_state = call.scope_state
     definition = call.binding.look_up()
     refusal: ToolExecutionFailure | Parked | None = call.obstacle()
     if refusal is not None:
@@ -110,12 +110,12 @@ async def _attempt(call: Call, is_wrapped: bool) -> BodyEnding:
     if definition is not call.binding.definition:
         refusal = _change_tool(call, definition)
     refusal = refusal or arguments_refusal(call, definition)
-    log = call.origin.log
+    log = call.batch_state.log
     if refusal is None and log is not None and log.needs_flush:
-        await log.flush(site.backend)
+        await log.flush(scope_state.backend)
         refusal = call.obstacle()
-    if refusal is None and site.hooks.of(LIMIT):
-        async with wait_for_rates(site.hooks.of(LIMIT), call.name):
+    if refusal is None and scope_state.hooks.of(LIMIT):
+        async with wait_for_rates(scope_state.hooks.of(LIMIT), call.name):
             refusal = await _store_start(call)
     elif refusal is None and call.record is not None:
         refusal = await _store_start(call)
@@ -153,7 +153,7 @@ async def _store_start(call: Call) -> ToolExecutionFailure | Parked | None:
 
 def unknown_tool(call: Call) -> ToolExecutionFailure:
     name = call.name[:200]
-    names = list(call.origin.site.layer.visible())
+    names = list(call.scope_state.layer.visible())
     close = difflib.get_close_matches(name, names[:2000], n=3)
     if close:
         advice = f"; did you mean {' or '.join(map(repr, close))}?"

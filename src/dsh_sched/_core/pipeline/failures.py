@@ -59,7 +59,7 @@ def unless_it_waited(call: Call, failed: ToolExecutionFailure, culprit: str) -> 
 
 
 def why_it_cannot_wait(call: Call) -> str:
-    above = call.origin.parent
+    above = call.batch_state.parent
     return _IN_COMPOSITE if above is not None and above.has_lasting_key else _NOT_DURABLE
 
 
@@ -76,14 +76,14 @@ def _cannot_wait(call: Call, reason: str) -> ToolExecutionFailure:
 
 
 def _causes_in(call: Call, error: BaseException) -> list[BaseException]:
-    backend = call.origin.site.backend
+    backend = call.scope_state.backend
     causes = [leaf for leaf in leaves(error) if not is_a(leaf, backend.Cancelled)]
     return causes if causes or call.signal.aborted or backend.was_cancelled() else [RuntimeError(_NOT_OURS)]
 
 
 def _is_propagated(call: Call, cause: BaseException) -> bool:
     """The pipeline's own exceptions are not, however broad a class the scope has named."""
-    is_named = any(is_a(cause, *kinds) for kinds in call.origin.site.hooks.of(PROPAGATE))
+    is_named = any(is_a(cause, *kinds) for kinds in call.scope_state.hooks.of(PROPAGATE))
     return is_named and not is_a(cause, ToolOutputError, Wait, Parking)
 
 
@@ -104,7 +104,7 @@ def _failure(
         return None
     raised = _for_the_batch(call, causes)
     if raised is not None:
-        call.origin.interrupt(raised)
+        call.batch_state.interrupt(raised)
         return call.attempts.aborted_result()
     return without_secrets(call, failure_from(*causes, messages=_explain(call, error, causes, culprit, answers)))
 
@@ -119,7 +119,7 @@ def _explain(
 ) -> list[str]:
     """What the model is told of each of the ``causes`` in ``error``. The logger gets all that is unexpected."""
     messages = [_words_for(call, cause, answer) for cause, answer in zip(causes, answers, strict=True)]
-    fault = call.origin.fault  # The caller is about to get that one.
+    fault = call.batch_state.fault  # The caller is about to get that one.
     if not all(is_a(cause, ToolError) or cause is fault for cause in causes):
         report(call, error, culprit, logging.ERROR if None in messages else logging.WARNING)
     reference = f"an internal error occurred (reference {call.uid})"
@@ -148,7 +148,7 @@ def _words_for(call: Call, error: BaseException, answer: str | Wait | None) -> s
 
 
 def _is_shown(call: Call, error: BaseException) -> bool:
-    for kinds in reversed(call.origin.site.hooks.of(SHOW)):
+    for kinds in reversed(call.scope_state.hooks.of(SHOW)):
         if not kinds or is_a(error, *kinds):
             return bool(kinds)
     return False
@@ -159,7 +159,7 @@ def _listeners_answer(call: Call, error: BaseException) -> str | Wait | None:
     if is_a(error, Wait):
         return cast(Wait, error)
     first = None
-    for listener in call.origin.site.hooks.of(ERROR):
+    for listener in call.scope_state.hooks.of(ERROR):
         try:
             answer = call_plain_user_code(listener, call.execution, error)
             if answer is not None and not isinstance(answer, (str, Wait)):

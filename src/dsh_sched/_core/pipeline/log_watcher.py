@@ -9,36 +9,36 @@ from ..values.pending import Pending
 from ..values.results import SUSPENDED, ToolExecutionResult
 from ..values.striking import MASK
 from . import life
-from .call import BatchWatcher, Call, Origin
+from .call import BatchState, BatchWatcher, Call
 
 
 class LogWatcher(BatchWatcher):
     """Writes the events of one batch."""
 
-    def __init__(self, origin: Origin, log: LogWriter) -> None:
-        site = origin.site
+    def __init__(self, batch_state: BatchState, log: LogWriter) -> None:
+        scope_state = batch_state.scope_state
         self._write = log.write
-        self._now = site.stamps.now
-        self._is_nested = origin.parent is not None
-        agent = site.path[-1] if site.path else None
-        self._batch = {"batch": site.stamps.new_id(), "agent": agent, "path": list(site.path)}
+        self._now = scope_state.stamps.now
+        self._is_nested = batch_state.parent is not None
+        agent = scope_state.path[-1] if scope_state.path else None
+        self._batch = {"batch": scope_state.stamps.new_id(), "agent": agent, "path": list(scope_state.path)}
         self._said: dict[Call, dict[str, Any]] = {}  # What a call's first event said, and its last repeats.
         self._times: dict[Call, dict[str, float]] = {}  # Noted for a call's next event.
 
-    def calls_added(self, origin: Origin, calls: Sequence[Call]) -> None:
+    def calls_added(self, batch_state: BatchState, calls: Sequence[Call]) -> None:
         if self._is_nested:  # These get no event until they start.
             for call in calls:
                 self._times[call] = {"queuedAt": self._now()}
         elif calls:
             data: dict[str, Any] = {"calls": [_named(call) for call in calls], **self._batch}
-            if origin.run is not None:
-                data["runId"] = origin.run.run_id
-                if origin.run.is_resumed:
+            if batch_state.run is not None:
+                data["runId"] = batch_state.run.run_id
+                if batch_state.run.is_resumed:
                     data["resumed"] = True
             self._write(events.REQUESTED, data)
 
-    def batch_aborted(self, origin: Origin) -> None:
-        parent = {} if origin.parent is None else {"parentUid": origin.parent.uid}
+    def batch_aborted(self, batch_state: BatchState) -> None:
+        parent = {} if batch_state.parent is None else {"parentUid": batch_state.parent.uid}
         self._write(events.BATCH_ABORTED, {**self._batch, **parent})
 
     def call_changed(self, call: Call, event: life.CallEvent) -> None:
@@ -91,7 +91,7 @@ class LogWatcher(BatchWatcher):
         self._write_result(call, SUSPENDED)
 
     def _write_call(self, call: Call, details: dict[str, Any]) -> None:
-        parent = call.origin.parent
+        parent = call.batch_state.parent
         arguments = call.arguments.masked()
         if parent is None:
             kind, said = events.CALL, {**_named(call), **self._batch}

@@ -45,7 +45,7 @@ async def success_without_stall(call: Call, definition: ToolDefinition, value: A
         frozen, text = _checked(definition, value, promptly=True), None
     except TooMuchWork:
         prepare = functools.partial(_checked_and_encoded, call, definition, value)
-        frozen, text = await finish_off_loop(call.origin.site.backend, prepare)
+        frozen, text = await finish_off_loop(call.scope_state.backend, prepare)
     return _rendered(call, definition, frozen, text)
 
 
@@ -66,7 +66,7 @@ def _checked_and_encoded(call: Call, definition: ToolDefinition, value: Any) -> 
     is_recorded = call.record is not None
     is_sub_call = call.schema is not None  # Its value goes to a program, perhaps as JSON.
     call.attempts.keep(keep_text(value, text, as_utf8=is_sub_call, as_ascii=is_recorded))
-    if is_recorded or call.origin.log is not None:  # They hold the content, which is this unless the tool renders.
+    if is_recorded or call.batch_state.log is not None:  # They hold the content, which is this unless the tool renders.
         call.attempts.keep(keep_text(value if type(value) is str else text))
     return value, text
 
@@ -83,7 +83,7 @@ def _rendered(call: Call, definition: ToolDefinition, value: Any, text: str | No
         part = "presentation_meta"
         meta = None if output.presentation_meta is None else freeze(output.presentation_meta(arguments, value))
     except Exception as error:
-        if any(is_a(error, *kinds) for kinds in call.origin.site.hooks.of(PROPAGATE)):
+        if any(is_a(error, *kinds) for kinds in call.scope_state.hooks.of(PROPAGATE)):
             raise
         raise ToolOutputError(f"the {part} of tool {name!r} failed: {explain(call, error, part)}") from None
     return ToolExecutionSuccess(value, content, meta)

@@ -75,7 +75,7 @@ class Redaction:
             return result
         search = functools.partial(self._in_json, result.value)
         if type(result.value) not in NEVER_LARGE and is_large(result.value):
-            value = await finish_off_loop(self._call.origin.site.backend, search)
+            value = await finish_off_loop(self._call.scope_state.backend, search)
         else:
             value = search()
         if value is result.value:
@@ -144,7 +144,7 @@ def fit_to_show(call: Call, value: Any) -> Any:
     if secrets := call.arguments.secrets():
         value = struck_json(value, secrets)
     try:
-        for redactor in call.origin.site.hooks.of(REDACT):
+        for redactor in call.scope_state.hooks.of(REDACT):
             value = redactor.in_json(value)
     except Exception:
         return None

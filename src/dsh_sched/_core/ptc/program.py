@@ -123,7 +123,7 @@ class Program:
     async def run(self, context: ToolRunContext) -> Outcome:
         """However this ends, every sub-call has drained, and a child that is not left alive is dead or about to be."""
         call = call_of(context.token)
-        bindings = call.origin.site.layer.visible()
+        bindings = call.scope_state.layer.visible()
         attachments = Attachments(context, self._durable)
         self._files = attachments.files
         outcome = None
@@ -216,7 +216,7 @@ class Program:
         """The last frame, or ``None`` if the child died without one. Without ``sub_calls``, stops at a call."""
         with self._clock.new_scope():
             try:
-                while sub_calls is None or sub_calls.driver.origin.fault is None:
+                while sub_calls is None or sub_calls.driver.batch_state.fault is None:
                     for frame in self._frames:
                         if isinstance(frame, Called) and sub_calls:
                             if not sub_calls.submit(frame):
@@ -273,7 +273,7 @@ class Program:
 
     def _catch_next_call(self, poller: Poller, sub_calls: SubCalls) -> bool:
         """For a worker that has nothing left to do. Returns whether there is a call for it now."""
-        data = poller.catch_call() if self._may_catch() and sub_calls.driver.origin.fault is None else None
+        data = poller.catch_call() if self._may_catch() and sub_calls.driver.batch_state.fault is None else None
         if data is None:
             return False
         try:

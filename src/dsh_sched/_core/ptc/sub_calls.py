@@ -99,7 +99,7 @@ class SubCalls(Owner):
     ) -> None:
         program = call_of(context.token)
         run = None if durable is None else durable.record.run
-        self.driver = Driver(program.origin.site, rules, self, program, context.signal, run)
+        self.driver = Driver(program.batch_state.scope_state, rules, self, program, context.signal, run)
         self._context = context
         self._bindings = bindings
         self._attachments = attachments
@@ -125,10 +125,10 @@ class SubCalls(Owner):
         if self._durable is not None and number in self._durable.results:  # It committed, and was never answered.
             self._reply_with(number, self._durable.results[number])
             return True
-        origin = self.driver.origin
-        definition = self._bindings.get(name) or origin.site.layer.resolve(name)
+        batch_state = self.driver.batch_state
+        definition = self._bindings.get(name) or batch_state.scope_state.layer.resolve(name)
         schema = schema_of(definition) if definition else None
-        call = Call(origin, _id_of(self._context, number), name, arguments, schema)
+        call = Call(batch_state, _id_of(self._context, number), name, arguments, schema)
         if self._durable is not None and not self._durable.record.attach(call, number):
             return False
         self._is_stalled = False

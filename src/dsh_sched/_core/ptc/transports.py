@@ -87,9 +87,11 @@ def session_run_code_tool(sessions: Sessions, registry: Registry) -> ToolDefinit
     host = sessions.host
 
     async def execute(arguments: Arguments, context: ToolRunContext) -> object:
-        origin = call_of(context.token).origin
-        is_nested = origin.parent is not None or host.sandbox.is_inside_a_program
-        return await _execute(host, None if is_nested else sessions.by_layer[origin.site.layer], arguments, context)
+        batch_state = call_of(context.token).batch_state
+        is_nested = batch_state.parent is not None or host.sandbox.is_inside_a_program
+        return await _execute(
+            host, None if is_nested else sessions.by_layer[batch_state.scope_state.layer], arguments, context
+        )
 
     def tell_of_abort(execution: ToolExecution, result: ToolExecutionResult) -> list[ContentBlock] | None:
         """The pipeline words an abort, and knows nothing of sessions."""
@@ -102,7 +104,7 @@ def session_run_code_tool(sessions: Sessions, registry: Registry) -> ToolDefinit
 
 def search_tool(catalogue_of: Callable[[Layer], Catalogue]) -> ToolDefinition:
     async def execute(arguments: Arguments, context: ToolRunContext) -> str:
-        return catalogue_of(call_of(context.token).origin.site.layer).search(arguments["query"])
+        return catalogue_of(call_of(context.token).scope_state.layer).search(arguments["query"])
 
     return define_tool(
         name=SEARCH_TOOL,
@@ -164,7 +166,7 @@ async def _execute(host: Host, session: SessionState | None, arguments: Argument
         raise _refusal(config, error) from None
     if durable is not None and outcome.ending is SUSPENDED:
         raise durable.record.suspension()
-    registry = call_of(context.token).origin.site.layer.registry
+    registry = call_of(context.token).scope_state.layer.registry
     if registry.has_secrets:
         outcome = _with_masked_lines(outcome, SourceMasker(registry), [source, *(session.sources if session else ())])
     ending = outcome.ending
@@ -192,7 +194,7 @@ async def _run_alone(host: Host, source: str, context: ToolRunContext, durable: 
         return durable.outcome
     if durable is not None and durable.base is not None:
         raise CannotReplay("it began in a session, and this agent has none")
-    access: str = file_access(call_of(context.token).origin.site.layer.visible())
+    access: str = file_access(call_of(context.token).scope_state.layer.visible())
     access = access if durable is None else durable.access_or(access)
     async with host.sandbox.slot(context.scope.path) as slot:
         for _ in range(ATTEMPTS):

@@ -104,7 +104,7 @@ class Notes:
             yield page, level, notes[level]
 
     def _of_caller(self, call: Call) -> dict[str, Note]:
-        caller = call.origin.parent
+        caller = call.batch_state.parent
         return {} if caller is None else self._by_caller.setdefault(caller, {})
 
     def _page(
@@ -147,7 +147,7 @@ def _stored_page(store: RunStore, path: tuple[str, ...], key: str) -> Iterator[_
 
 
 def _nonce_of(call: Call) -> str | None:
-    run = call.origin.run
+    run = call.batch_state.run
     return run.history.header["nonce"] if isinstance(run, Run) else None
 
 

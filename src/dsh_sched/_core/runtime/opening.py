@@ -11,7 +11,7 @@ from ..backends.choice import current_backend
 from ..backends.interface import Backend, protected_from_ctrl_c
 from ..durable.runs import Runs, StoreTarget
 from ..pipeline.hooks import Hooks
-from ..pipeline.site import Site
+from ..pipeline.scope_state import ScopeState
 from ..pipeline.stamps import Stamps
 from ..ptc.config import SandboxConfig
 from ..ptc.pool import Sandbox
@@ -78,17 +78,17 @@ async def open_runtime(
             drivers, runs, pool, Stamps(backend.now), rules(cap=max_parallel), max_prompt_chars, sessions
         )
         try:
-            site = _root_site(backend, services, mode)
+            scope_state = _root_state(backend, services, mode)
             if isinstance(log, (str, os.PathLike)):  # Opening a log reads all of it.
-                site.journals = (await backend.run_thread(lambda: services.hold_journal(log), shield=True),)
+                scope_state.journals = (await backend.run_thread(lambda: services.hold_journal(log), shield=True),)
             elif log is not None:
-                site.journals = (services.hold_journal(log),)
+                scope_state.journals = (services.hold_journal(log),)
             await runs.open_store(store)
             if coordinator is not None and runs.store is not None:
                 coordinator.connect(backend, runs.store)
             if mode != "native":
                 pool.warm_up()
-            yield Scope(services, site)
+            yield Scope(services, scope_state)
         finally:
             try:
                 cancellation = await drivers.shut_down()
@@ -112,7 +112,7 @@ def _check_counts(**counts: int) -> None:
             raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
 
 
-def _root_site(backend: Backend, services: Services, mode: ToolPresentationMode) -> Site:
+def _root_state(backend: Backend, services: Services, mode: ToolPresentationMode) -> ScopeState:
     hooks = Hooks(None)
 
     def announce_change() -> None:
@@ -126,7 +126,7 @@ def _root_site(backend: Backend, services: Services, mode: ToolPresentationMode)
         search_tool(services.catalogue),
     ):
         registry.transports[transport.name] = transport
-    return Site(backend=backend, stamps=services.stamps, layer=Layer(registry, None, mode), hooks=hooks)
+    return ScopeState(backend=backend, stamps=services.stamps, layer=Layer(registry, None, mode), hooks=hooks)
 
 
 def _only(opener: Callable[_P, _Opening], *, under_trio: bool, otherwise: str) -> Callable[_P, _Opening]:

@@ -16,14 +16,14 @@ from ..durable.runs import is_replayed
 from ..log.journal import Journal
 from ..pipeline import decisions, execution
 from ..pipeline.activity import Activity, ActivityWatcher
-from ..pipeline.call import Call, Origin
+from ..pipeline.call import BatchState, Call
 from ..pipeline.classify import classify
 from ..pipeline.decisions import ApprovalOutcome, PostToolDecision, PreToolDecision, Reject
 from ..pipeline.execution import Deps, ToolCall, ToolExecutionToken, snapshot_of
 from ..pipeline.hooks import ACTIVITY, EVENTS, GUARD, PROPAGATE, WATCH, Hooks, Listener, checked_listener
 from ..pipeline.outcomes import Wait
+from ..pipeline.scope_state import ScopeState
 from ..pipeline.signal import AbortSignal
-from ..pipeline.site import Site
 from ..ptc.session import SessionState
 from ..scheduler.batch import Batch, Collector, checked_signal
 from ..scheduler.coordination import Coordinator
@@ -75,22 +75,22 @@ class Scope:
     Await it on the loop that opened its runtime. Its plain methods work from any thread.
     """
 
-    def __init__(self, services: Services, site: Site) -> None:
+    def __init__(self, services: Services, scope_state: ScopeState) -> None:
         self._services = services
-        self._site = site
+        self._scope_state = scope_state
         self._children: weakref.WeakSet[Agent] = weakref.WeakSet()
-        self._notes = Notes(services.notebook, site.path)
-        site.scope = self
+        self._notes = Notes(services.notebook, scope_state.path)
+        scope_state.scope = self
 
     @property
     def mode(self) -> ToolPresentationMode:
         """How this scope presents its tools."""
-        return self._site.layer.mode
+        return self._scope_state.layer.mode
 
     @property
     def path(self) -> tuple[str, ...]:
         """The names of the agents from the top down to this one. The root's is empty."""
-        return self._site.path
+        return self._scope_state.path
 
     @property
     def store(self) -> RunStore | None:
@@ -102,12 +102,12 @@ class Scope:
         coordinator = coordinator_of(self)
         if coordinator is not None and getattr(definition, "claims", None) and not definition.read_only:
             coordinator.check_locks()
-        return self._open_site().layer.register(self._site.interceptor.tool(definition))
+        return self._open_state().layer.register(self._scope_state.interceptor.tool(definition))
 
     def guard(self, guard: ToolGuard) -> Disposer:
         """Add a last check before dispatch, which nothing can overrule. It returns a reason to deny, or an `Ask`."""
-        site = self._open_site()
-        return site.hooks.add(GUARD, site.interceptor.listener(GUARD, checked_listener(GUARD, guard)))
+        scope_state = self._open_state()
+        return scope_state.hooks.add(GUARD, scope_state.interceptor.listener(GUARD, checked_listener(GUARD, guard)))
 
     @overload
     def on(
@@ -177,10 +177,10 @@ class Scope:
         """Listen to the calls of this scope and those below it. ``tools/change`` hears of every scope."""
         if event not in EVENTS:
             raise ValueError(f"unknown event {event!r}; the events are {', '.join(EVENTS)}")
-        hooks = self._open_site().hooks
+        hooks = self._open_state().hooks
         checked_listener(event, listener)
         if event != ACTIVITY:
-            return hooks.add(event, self._site.interceptor.listener(event, listener), prepend)
+            return hooks.add(event, self._scope_state.interceptor.listener(event, listener), prepend)
         watcher = ActivityWatcher(listener)
         remove = hooks.add(WATCH, watcher, prepend)
 
@@ -197,7 +197,7 @@ class Scope:
         """
         if not errors or not all(isinstance(error, type) and issubclass(error, BaseException) for error in errors):
             raise TypeError(f"propagate takes one or more exception classes, not {errors!r}")
-        return self._open_site().hooks.add(PROPAGATE, errors)
+        return self._open_state().hooks.add(PROPAGATE, errors)
 
     def reserve(self, path: str | os.PathLike[str], *, readable: bool = False) -> None:
         """Keep a file or folder from the workspace tools of the whole runtime, for good, as its store and logs are.
@@ -211,11 +211,11 @@ class Scope:
 
     def get(self, name: str) -> ToolDefinition | None:
         """The tool that a call by this name would run."""
-        return self._site.layer.resolve(name)
+        return self._scope_state.layer.resolve(name)
 
     def schemas(self) -> list[ToolSchema]:
         """A fresh copy of the schema of every visible tool."""
-        return _copies([*self._site.layer.visible().values(), *self._transports()])
+        return _copies([*self._scope_state.layer.visible().values(), *self._transports()])
 
     def model_tools(self) -> list[ToolSchema]:
         """The schemas to send to the model in this scope's mode."""
@@ -223,11 +223,13 @@ class Scope:
 
     def sdk_prompt(self) -> str:
         """System-prompt text, in Python, that says how to write a program and declares the tools to it."""
-        return self._services.catalogue(self._site.layer).prompt
+        return self._services.catalogue(self._scope_state.layer).prompt
 
     def execution_mode(self, call: ToolCall) -> ToolExecutionMode:
         """How the call would be scheduled now. Anything doubtful is exclusive."""
-        return classify(Call(Origin(self._site, None, _raise), call.call_id, call.name, snapshot_of(call.arguments)))
+        return classify(
+            Call(BatchState(self._scope_state, None, _raise), call.call_id, call.name, snapshot_of(call.arguments))
+        )
 
     async def execute(
         self, call: ToolCall, *, signal: AbortSignal | None = None, parent: ToolExecutionToken | None = None
@@ -256,13 +258,13 @@ class Scope:
         rules = self._rules(stop_on_error, True)
         if _is_durable(run_id, answers, parent):
             return await self._services.runs.run_batch(
-                self._site, rules, calls, checked_signal(signal), run_id, answers
+                self._scope_state, rules, calls, checked_signal(signal), run_id, answers
             )
         if parent is not None and is_replayed(parent):
-            return await self._services.runs.run_nested(self._site, rules, calls, signal, parent)
+            return await self._services.runs.run_nested(self._scope_state, rules, calls, signal, parent)
         if isinstance(calls, list | tuple) and calls and isinstance(calls[0], ToolCall) and calls[0].name == RUN_CODE:
             self._services.sandbox.give_notice()
-        collector = Collector(self._site, rules, parent, signal)
+        collector = Collector(self._scope_state, rules, parent, signal)
         await self._services.drivers.run(collector.driver, await collector.prepare(calls))
         return collector.batch
 
@@ -284,20 +286,22 @@ class Scope:
         """
         rules, runs = self._rules(stop_on_error, ordered), self._services.runs
         if _is_durable(run_id, answers, parent):
-            async with runs.open_batch(self._site, rules, checked_signal(signal), run_id, answers) as batch:
+            async with runs.open_batch(self._scope_state, rules, checked_signal(signal), run_id, answers) as batch:
                 yield batch
         elif parent is not None and is_replayed(parent):
-            async with runs.open_nested(self._site, rules, signal, parent) as batch:
+            async with runs.open_nested(self._scope_state, rules, signal, parent) as batch:
                 yield batch
         else:
-            collector = Collector(self._site, rules, parent, signal)
+            collector = Collector(self._scope_state, rules, parent, signal)
             async with self._services.drivers.open(collector.driver):
                 yield collector.batch
 
     async def resume(self, run_id: str, answers: Answers | None = None, *, signal: AbortSignal | None = None) -> Batch:
         """Go on with a durable run of this scope. ``answers`` are by pending id; what has none stays pending."""
         rules = self._services.batch_rules
-        return await self._services.runs.run_batch(self._site, rules, None, checked_signal(signal), run_id, answers)
+        return await self._services.runs.run_batch(
+            self._scope_state, rules, None, checked_signal(signal), run_id, answers
+        )
 
     async def runs(
         self,
@@ -311,18 +315,18 @@ class Scope:
 
         ``before`` is a Unix time, and keeps the runs that have not been updated since.
         """
-        return await Operations(self._services.runs, self._site).runs(below, state, before, limit)
+        return await Operations(self._services.runs, self._scope_state).runs(below, state, before, limit)
 
     async def inbox(self, *, limit: int = 100, after: Pending | str | None = None) -> list[Pending]:
         """The pending items here and below, oldest first. ``after`` is the last item of a page, or its id."""
-        return await Operations(self._services.runs, self._site).inbox(limit, after)
+        return await Operations(self._services.runs, self._scope_state).inbox(limit, after)
 
     async def answer(self, pending_id: str, answer: Answer, *, by: str | None = None) -> None:
         """Store the answer to an item of a run here or below. Its holder or its next resumption acts on it.
 
         The same answer again is fine. Another, or one too late, raises `AnswerConflictError`.
         """
-        await Operations(self._services.runs, self._site).answer(pending_id, answer, by)
+        await Operations(self._services.runs, self._scope_state).answer(pending_id, answer, by)
 
     async def purge(self, *, before: float | None = None) -> int:
         """Erase the runs and sessions here and below, and return how many there were.
@@ -330,7 +334,7 @@ class Scope:
         With ``before``, a Unix time, it erases only what had ended or lain idle by then. Without it, one that is held
         raises `RunBusyError`, and nothing is erased.
         """
-        return await Operations(self._services.runs, self._site).purge(before)
+        return await Operations(self._services.runs, self._scope_state).purge(before)
 
     async def abort_run(self, run_id: str) -> Batch:
         """End a durable run for good, with a result for each of its calls. No body runs."""
@@ -340,7 +344,7 @@ class Scope:
 
     async def discard_run(self, run_id: str) -> None:
         """Forget a durable run that has ended. Its id is then free."""
-        await Operations(self._services.runs, self._site).discard(run_id)
+        await Operations(self._services.runs, self._scope_state).discard(run_id)
 
     def agent(
         self,
@@ -367,9 +371,9 @@ class Scope:
         if approver is not None and not callable(approver):
             raise TypeError(f"approver must be an async function, not {approver!r}")
         with self._services.lock:
-            above = self._open_site()
+            above = self._open_state()
             own_journal = None if log is None else self._services.hold_journal(log)
-            site = attrs.evolve(
+            scope_state = attrs.evolve(
                 above,
                 path=(*above.path, name),
                 layer=Layer(above.layer.registry, above.layer, None),
@@ -378,7 +382,7 @@ class Scope:
                 deps=above.deps if deps is None else deps,
                 journals=above.journals if own_journal is None else (own_journal, *above.journals),
             )
-            agent = Agent(self, self._services, site, own_journal, session)
+            agent = Agent(self, self._services, scope_state, own_journal, session)
             self._children.add(agent)
         return agent
 
@@ -389,31 +393,38 @@ class Scope:
         )
 
     def _transports(self) -> list[ToolDefinition]:
-        return [tool for tool in map(self._site.layer.resolve, RESERVED) if tool is not None]
+        return [tool for tool in map(self._scope_state.layer.resolve, RESERVED) if tool is not None]
 
-    def _open_site(self) -> Site:
-        if self._site.closed:
+    def _open_state(self) -> ScopeState:
+        if self._scope_state.closed:
             raise RuntimeError(f"{self!r} is closed")
-        return self._site
+        return self._scope_state
 
 
 class Agent(Scope):
     """A scope for one agent. Its tools, restrictions and listeners touch only itself and its descendants."""
 
     def __init__(
-        self, parent: Scope, services: Services, site: Site, own_journal: Journal | None, session: bool | str
+        self,
+        parent: Scope,
+        services: Services,
+        scope_state: ScopeState,
+        own_journal: Journal | None,
+        session: bool | str,
     ) -> None:
-        super().__init__(services, site)
-        self.name = site.path[-1]
+        super().__init__(services, scope_state)
+        self.name = scope_state.path[-1]
         self._parent = parent
         self._own_journal = own_journal
         self._session_option = session
         self._session_state: SessionState | None = None
         self.session: Session[Agent] | None = None
         if session:
-            self._session_state = services.add_session(site.layer, site.path, None if session is True else session)
+            self._session_state = services.add_session(
+                scope_state.layer, scope_state.path, None if session is True else session
+            )
             self.session = Session(self, self._session_state, self._make_sibling)
-        site.agent = self
+        scope_state.agent = self
 
     def __enter__(self) -> Self:
         return self
@@ -423,11 +434,11 @@ class Agent(Scope):
 
     def restrict(self, allow: Iterable[str] | None = None, deny: Iterable[str] | None = None) -> Disposer:
         """Hide inherited tools: all but ``allow``, and those in ``deny``. Restrictions intersect."""
-        return self._open_site().layer.restrict(ToolRestriction(allow, deny))
+        return self._open_state().layer.restrict(ToolRestriction(allow, deny))
 
     def present_as(self, mode: ToolPresentationMode) -> Disposer:
         """Present tools in this mode, here and below."""
-        dispose = self._open_site().layer.present_as(mode)
+        dispose = self._open_state().layer.present_as(mode)
         if mode != "native":
             self._services.sandbox.warm_up()
         return dispose
@@ -435,44 +446,46 @@ class Agent(Scope):
     def close(self) -> None:
         """Refuse every call not yet started, here and below. Started calls end under the policy they had."""
         with self._services.lock:
-            has_changed = not self._site.closed and self._close()
+            has_changed = not self._scope_state.closed and self._close()
         if has_changed:
-            self._site.layer.registry.on_change()
+            self._scope_state.layer.registry.on_change()
 
     def _make_sibling(self, name: str) -> tuple["Agent", SessionState, Callable[[], None]]:
         """For a fork, which may do no more than this agent may."""
         with self._services.lock:
-            site = self._open_site()
-            sibling = self._parent.agent(name, approver=site.approver, deps=site.deps, session=self._session_option)
-            site.layer.copy_to(sibling._site.layer)
-            site.hooks.copy_to(sibling._site.hooks)
+            scope_state = self._open_state()
+            sibling = self._parent.agent(
+                name, approver=scope_state.approver, deps=scope_state.deps, session=self._session_option
+            )
+            scope_state.layer.copy_to(sibling._scope_state.layer)
+            scope_state.hooks.copy_to(sibling._scope_state.hooks)
             sibling._notes.inherit(self._notes)
             if self._own_journal is not None:
                 self._own_journal.hold()
-                sibling._own_journal, sibling._site.journals = self._own_journal, site.journals
+                sibling._own_journal, sibling._scope_state.journals = self._own_journal, scope_state.journals
         assert sibling._session_state is not None
         return sibling, sibling._session_state, sibling.close
 
     def _close(self) -> bool:
         """Returns whether any tool, restriction or mode went with it."""
         changed = [child._close() for child in list(self._children)]
-        site = self._site
-        site.closed = True
-        site.hooks.detach()
+        scope_state = self._scope_state
+        scope_state.closed = True
+        scope_state.hooks.detach()
         self._parent._children.discard(self)
         if self._own_journal is not None:
             self._own_journal.release()
         if self._session_state is not None:
             self._session_state.close()
-        return any(changed) or not site.layer.is_empty
+        return any(changed) or not scope_state.layer.is_empty
 
     def __repr__(self) -> str:
         return f"<Agent {self.name!r}>"
 
 
-def open_site_of(scope: Scope) -> Site:
+def open_state_of(scope: Scope) -> ScopeState:
     """For the parts of the library that add to a scope what users cannot."""
-    return scope._open_site()
+    return scope._open_state()
 
 
 def notes_of(scope: Scope) -> Notes:

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import attrs
 
 from ..backends.interface import Event, Undo, protected_from_ctrl_c
-from ..pipeline.call import Call, Origin, RunRecord, call_of
+from ..pipeline.call import BatchState, Call, RunRecord, call_of
 from ..pipeline.execution import ToolCall, ToolExecutionToken, snapshot_of
+from ..pipeline.scope_state import ScopeState
 from ..pipeline.signal import AbortSignal, subscribe
-from ..pipeline.site import Site
 from ..values.content import UserMessage
 from ..values.pending import Pending
 from ..values.results import ToolExecutionResult
@@ -26,7 +26,7 @@ class Delivery:
     """Where a handle's result arrives."""
 
     has_arrived: Event
-    origin: Origin
+    batch_state: BatchState
     outcome: ToolExecutionResult | BaseException | None = None
     unsubscribe: Undo | None = None
 
@@ -44,13 +44,13 @@ class CallHandle:
 
     async def result(self) -> ToolExecutionResult:
         """Wait for the commit. Cancelling the wait does not abort the call. Raises if the log has failed."""
-        origin = self._delivery.origin
-        if self._delivery.outcome is None and not origin.site.backend.is_current():
+        batch_state = self._delivery.batch_state
+        if self._delivery.outcome is None and not batch_state.scope_state.backend.is_current():
             raise RuntimeError("await a handle on the event loop that opened its runtime")
         await self._delivery.has_arrived.wait()
         outcome = self._delivery.outcome
-        if origin.log is not None and origin.log.needs_flush:
-            outcome = await origin.log.flush(origin.site.backend) or outcome
+        if batch_state.log is not None and batch_state.log.needs_flush:
+            outcome = await batch_state.log.flush(batch_state.scope_state.backend) or outcome
         if isinstance(outcome, BaseException):
             raise outcome
         assert outcome is not None
@@ -123,7 +123,7 @@ class Collector(Owner):
 
     def __init__(
         self,
-        site: Site,
+        scope_state: ScopeState,
         rules: Rules,
         parent: ToolExecutionToken | None,
         signal: AbortSignal | None,
@@ -131,28 +131,30 @@ class Collector(Owner):
     ) -> None:
         if parent is not None and not isinstance(parent, ToolExecutionToken):
             raise TypeError(f"parent must be an execution's token, such as ctx.token, not {parent!r}")
-        signal = site.interceptor.batch_signal(checked_signal(signal))
-        self.driver = Driver(site, rules, self, None if parent is None else call_of(parent), signal, run)
+        signal = scope_state.interceptor.batch_signal(checked_signal(signal))
+        self.driver = Driver(scope_state, rules, self, None if parent is None else call_of(parent), signal, run)
         self.batch = Batch(self.submit, self._is_aborted, self._pending)
         self._keeps_results = rules.ordered
-        self.driver.origin.results = self.batch.results
+        self.driver.batch_state.results = self.batch.results
         self._ids: set[str] = set()
         self._deliveries: dict[Call, Delivery] = {}
 
     async def prepare(self, calls: Iterable[ToolCall]) -> list[Call]:
         """For a batch whose calls are all known."""
-        origin = self.driver.origin
+        batch_state = self.driver.batch_state
         return await take_snapshots(
-            origin.site.backend, calls, lambda call, frozen: Call(origin, self._listed(call).call_id, call.name, frozen)
+            batch_state.scope_state.backend,
+            calls,
+            lambda call, frozen: Call(batch_state, self._listed(call).call_id, call.name, frozen),
         )
 
     @protected_from_ctrl_c
     def submit(self, call: ToolCall, signal: AbortSignal | None) -> CallHandle:
         self.driver.check_open()
-        backend = self.driver.origin.site.backend
+        backend = self.driver.batch_state.scope_state.backend
         if not backend.is_current():
             return self._submit_from_thread(call, signal)
-        return self._submit_here(call, signal, Delivery(backend.event(), self.driver.origin))
+        return self._submit_here(call, signal, Delivery(backend.event(), self.driver.batch_state))
 
     def on_commit(self, call: Call) -> None:
         self._collect(call.call_id, call.result)
@@ -174,18 +176,18 @@ class Collector(Owner):
                 answer.set_exception(error)
 
         context = contextvars.copy_context()
-        if not self.driver.origin.site.backend.call_soon(submit):
+        if not self.driver.batch_state.scope_state.backend.call_soon(submit):
             raise RuntimeError("the batch's event loop has ended")
         return answer.result()
 
     def _add(self, state: Call, signal: AbortSignal | None, delivery: Delivery) -> None:
         self._deliveries[state] = delivery
-        signal = state.origin.site.interceptor.call_signal(signal)
+        signal = state.batch_state.scope_state.interceptor.call_signal(signal)
         if signal is not None:
             state.stop.follow(signal)
         (place,) = self.driver.add([state])
         if signal is not None:
-            backend = self.driver.origin.site.backend
+            backend = self.driver.batch_state.scope_state.backend
             delivery.unsubscribe = subscribe(
                 signal, backend, lambda: self.driver.stopping.abort_one(place, signal.reason)
             )
@@ -200,7 +202,7 @@ class Collector(Owner):
         return call
 
     def _state_of(self, call: ToolCall, snapshot: object) -> Call:
-        return Call(self.driver.origin, call.call_id, call.name, snapshot)
+        return Call(self.driver.batch_state, call.call_id, call.name, snapshot)
 
     def _collect(self, call_id: str, result: ToolExecutionResult) -> None:
         batch = self.batch
@@ -216,7 +218,7 @@ class Collector(Owner):
     def _deliver(self, call: Call, result: ToolExecutionResult | BaseException) -> None:
         delivery = self._deliveries.pop(call, None)
         if delivery is not None:
-            delivery.deliver(call.origin.fault or result)
+            delivery.deliver(call.batch_state.fault or result)
             if delivery.unsubscribe is not None:
                 delivery.unsubscribe()
 
@@ -227,7 +229,7 @@ class Collector(Owner):
         driver = self.driver
         if driver.stopping.aborted or driver.ended.is_set:
             return driver.stopping.aborted
-        return any(signal.aborted for signal in driver.origin.signals)  # Its word may be on its way from a thread.
+        return any(signal.aborted for signal in driver.batch_state.signals)  # Its word may be on its way from a thread.
 
 
 def checked_signal(signal: AbortSignal | None) -> AbortSignal | None:

@@ -65,7 +65,7 @@ class Coordinator:
         ancestors = [self._holders[above] for above in _calls_above(call) if above in self._holders]
         if claims and not ((claims.reads or claims.writes) and (claims.shared is True or ancestors or enclosing)):
             claims = None
-        budgets = [budget for budget in call.origin.site.hooks.of(LIMIT) if budget.covers(call.name)]
+        budgets = [budget for budget in call.scope_state.hooks.of(LIMIT) if budget.covers(call.name)]
         places = [Places(budget.name, budget.concurrent) for budget in budgets if budget.concurrent is not None]
         if claims is None and not places:
             return await self._gate.dispatch(call)
@@ -90,7 +90,7 @@ class Coordinator:
             return _unavailable(call, error)
         except DeadlockError:
             return Settled(deadlock(lacks_parent=len(enclosing) > len(ancestors)))
-        except call.origin.site.backend.Cancelled:
+        except call.scope_state.backend.Cancelled:
             outcome = Settled(call.attempts.aborted_result())
         finally:
             is_at_work = False
@@ -119,7 +119,7 @@ class SharedRate:
 
 
 def _calls_above(call: Call) -> list[Call]:
-    parent = call.origin.parent
+    parent = call.batch_state.parent
     return [] if parent is None else [parent, *_calls_above(parent)]
 
 
@@ -130,7 +130,7 @@ def _unavailable(call: Call, error: StoreError) -> Outcome:
 
 def _after_loss(call: Call, settled: Settled) -> Settled:
     """Another call may have been given the same, so not even a success can be vouched for."""
-    attempts, run = call.attempts, call.origin.run
+    attempts, run = call.attempts, call.batch_state.run
     if is_abort(settled.result) and run is not None and run.is_interrupted:  # The next holder asks about its outcome.
         return settled
     if not attempts.count:

@@ -16,11 +16,11 @@ from collections.abc import Callable, Sequence
 from ..backends.interface import CancelScope, Tasks, Undo
 from ..backends.latch import Latch
 from ..pipeline import life
-from ..pipeline.call import BatchWatcher, Call, Origin, RunRecord
+from ..pipeline.call import BatchState, BatchWatcher, Call, RunRecord
 from ..pipeline.hooks import WATCH
 from ..pipeline.log_watcher import LogWatcher
+from ..pipeline.scope_state import ScopeState
 from ..pipeline.signal import AbortSignal, subscribe
-from ..pipeline.site import Site
 from .jobs import Jobs, mode_of
 from .order import Order, Place
 from .rules import Owner, Rules
@@ -37,31 +37,33 @@ class Driver:
 
     def __init__(
         self,
-        site: Site,
+        scope_state: ScopeState,
         rules: Rules,
         owner: Owner,
         parent: Call | None,
         signal: AbortSignal | None,
         run: RunRecord | None = None,
     ) -> None:
-        origin = self.origin = Origin(site, parent, self._interrupt, (signal,) if signal else (), run=run)
-        origin.is_ordered, origin.stops_on_error = rules.ordered, rules.stop_on_error
+        batch_state = self.batch_state = BatchState(
+            scope_state, parent, self._interrupt, (signal,) if signal else (), run=run
+        )
+        batch_state.is_ordered, batch_state.stops_on_error = rules.ordered, rules.stop_on_error
         # An agent's log closes with it, and the calls that the agent then refuses go to the next log above.
-        self.journal = next((journal for journal in site.journals if journal.is_open), None)
+        self.journal = next((journal for journal in scope_state.journals if journal.is_open), None)
         if self.journal is not None:
             if parent is None:
                 self.journal.recover()
-            origin.log = self.journal.writer
-            origin.watchers = (LogWatcher(origin, origin.log),)
-        if watchers := origin.watchers + site.hooks.of(WATCH):
-            origin.batch_watchers = tuple(watcher for watcher in watchers if isinstance(watcher, BatchWatcher))
-        self.ended = Latch(site.backend)
+            batch_state.log = self.journal.writer
+            batch_state.watchers = (LogWatcher(batch_state, batch_state.log),)
+        if watchers := batch_state.watchers + scope_state.hooks.of(WATCH):
+            batch_state.batch_watchers = tuple(watcher for watcher in watchers if isinstance(watcher, BatchWatcher))
+        self.ended = Latch(scope_state.backend)
         self._exception: BaseException | None = None  # The first that user code raised for the batch to raise.
         self._subscriptions: list[Undo] = []
         self.find_another_call: Callable[[], bool] | None = None  # Tried before a worker rests with no call open.
         self._order = Order(rules.cap, rules.ordered, mode_of)
-        self.stopping = Stopping(self.origin, self._order, rules, self.ended, self._wake_a_worker)
-        self._jobs = Jobs(self.origin, self._order, rules, owner, self.stopping)
+        self.stopping = Stopping(self.batch_state, self._order, rules, self.ended, self._wake_a_worker)
+        self._jobs = Jobs(self.batch_state, self._order, rules, owner, self.stopping)
         self._owner = owner
         self._workers: Workers | None = None  # Until the owner can hear of a cancellation, no work may begin.
         self._is_closed = False
@@ -70,21 +72,23 @@ class Driver:
 
     def start(self, tasks: Tasks) -> None:
         self._tasks = tasks
-        for watcher in self.origin.batch_watchers:
-            watcher.batch_opened(self.origin)
+        for watcher in self.batch_state.batch_watchers:
+            watcher.batch_opened(self.batch_state)
 
     def begin_work(self) -> None:
         if self._workers is not None or self.ended.is_set:
             return
-        self._workers = Workers(self.origin.site.backend, self._tasks, self._work, self._finish)
-        for signal in self.origin.signals:
-            self._subscriptions.append(subscribe(signal, self.origin.site.backend, self.stopping.abort_by_signal))
+        self._workers = Workers(self.batch_state.scope_state.backend, self._tasks, self._work, self._finish)
+        for signal in self.batch_state.signals:
+            self._subscriptions.append(
+                subscribe(signal, self.batch_state.scope_state.backend, self.stopping.abort_by_signal)
+            )
         self._wake_a_worker()
 
     def add(self, calls: Sequence[Call]) -> list[Place]:
         places = [self._order.add(call) for call in calls]
-        for watcher in self.origin.batch_watchers:
-            watcher.calls_added(self.origin, calls)
+        for watcher in self.batch_state.batch_watchers:
+            watcher.calls_added(self.batch_state, calls)
         for call in calls:
             if call.watchers:
                 call.notify(life.QUEUED)
@@ -107,7 +111,7 @@ class Driver:
         self._is_closed = True
         if not self._order.open:
             self._finish_if_drained()
-        elif self.origin.run is not None:
+        elif self.batch_state.run is not None:
             self._wake_a_worker()
 
     async def wait(self) -> BaseException | None:
@@ -116,15 +120,15 @@ class Driver:
 
     def conclude(self) -> None:
         """Raise what user code raised for the batch, or the failure of the log or the store."""
-        error = self._exception or self.origin.fault
+        error = self._exception or self.batch_state.fault
         self._exception = None
         if error is not None:
             raise error
 
     def _interrupt(self, error: BaseException) -> None:
         self._exception = self._exception or error
-        if self.origin.run is not None:
-            self.origin.run.interrupt()
+        if self.batch_state.run is not None:
+            self.batch_state.run.interrupt()
         self.stopping.abort(error)
         self._tasks.interrupt_block()
 
@@ -144,7 +148,7 @@ class Driver:
 
     async def _work(self, scope: CancelScope) -> bool:
         """Do jobs until none can be done, and return true; or until this worker is cancelled."""
-        backend = self.origin.site.backend
+        backend = self.batch_state.scope_state.backend
         now = backend.now
         jobs, began = 0, now()
         while True:
@@ -179,7 +183,7 @@ class Driver:
 
     def _on_idle(self) -> None:
         order = self._order
-        if self.origin.run is not None and order.open and order.is_at_rest and not self._jobs.has_side_work:
+        if self.batch_state.run is not None and order.open and order.is_at_rest and not self._jobs.has_side_work:
             is_stalled = self.stopping.must_suspend or (order.has_parked and not self._jobs.is_held)
             if is_stalled and self._is_closed:
                 self._suspend_open_calls()

@@ -111,7 +111,7 @@ class Gate:
         request = self._request_for(call)
         if not request.keys and not request.pools:
             return await dispatch(call)
-        backend = call.origin.site.backend
+        backend = call.scope_state.backend
         token = _holder_above.set(request)
         try:
             self._enter(request)
@@ -130,17 +130,17 @@ class Gate:
     def _request_for(self, call: Call) -> _Request:
         keys = () if call.binding.shared_claims is None else keys_of(call.binding.shared_claims)
         pools = []
-        for budget in call.origin.site.hooks.of(LIMIT):
+        for budget in call.scope_state.hooks.of(LIMIT):
             if budget.concurrent is not None and budget.covers(call.name):
                 if budget not in self._pools:
                     self._pools[budget] = _Pool(budget.concurrent)
                 pools.append(self._pools[budget])
         request = _Request(call, keys, pools)
-        above = call.origin.parent
+        above = call.batch_state.parent
         while above is not None:
             if above in self._holders:
                 request.ancestors.append(self._holders[above])
-            above = above.origin.parent
+            above = above.batch_state.parent
         holder = _holder_above.get()
         others = [] if holder is None else [holder, *holder.enclosing]
         unnamed = [other for other in others if other.call in self._holders and other not in request.ancestors]

@@ -10,7 +10,7 @@ from typing import Any
 from ..backends.interface import CancelScope
 from ..pipeline import life
 from ..pipeline.admit import admit, ask_ahead, refuse
-from ..pipeline.call import Call, Origin
+from ..pipeline.call import BatchState, Call
 from ..pipeline.classify import check_off_loop, classify
 from ..pipeline.commit import commit, log_sub_call
 from ..pipeline.dispatch import dispatch
@@ -38,14 +38,14 @@ def mode_of(call: Call) -> ToolExecutionMode:
         mode = call.context.run(classify, call, True)
     except TooMuchWork:
         raise _CheckFirst(call) from None
-    return EXCLUSIVE if call.origin.stops_on_error and mode.claims and mode.claims.writes else mode
+    return EXCLUSIVE if call.batch_state.stops_on_error and mode.claims and mode.claims.writes else mode
 
 
 class Jobs:
-    def __init__(self, origin: Origin, order: Order, rules: Rules, owner: Owner, stopping: Stopping) -> None:
+    def __init__(self, batch_state: BatchState, order: Order, rules: Rules, owner: Owner, stopping: Stopping) -> None:
         self.is_held = False  # While this is true, no call starts.
         self._has_changed = False  # Whether anything has happened since a worker last found nothing to do.
-        self._origin = origin
+        self._batch_state = batch_state
         self._order = order
         self._rules = rules
         self._owner = owner
@@ -69,11 +69,11 @@ class Jobs:
 
     def take(self, scope: CancelScope) -> tuple[Call, Coroutine[Any, Any, None]] | None:
         """The next job, and whose it is. Commits go first, so that what they change reaches the next call."""
-        origin, order, stopping = self._origin, self._order, self._stopping
+        batch_state, order, stopping = self._batch_state, self._order, self._stopping
         self._has_changed = True
         while True:
             stopping.look_for_causes()
-            is_moving = origin.run is None or not stopping.must_suspend
+            is_moving = batch_state.run is None or not stopping.must_suspend
             if is_moving:
                 while stopping.refused:
                     self._refuse(*stopping.refused.popleft())
@@ -84,7 +84,7 @@ class Jobs:
                 call = self._log_copies_due.popleft()
                 return call, self._make_log_copy(call)
             if is_moving and self._may_start():
-                layer = origin.site.layer
+                layer = batch_state.scope_state.layer
                 if layer.registry.changes != self._version[0]:
                     self._version = (layer.registry.changes, layer.version)
                 try:
@@ -94,7 +94,7 @@ class Jobs:
                     return first.call, self._check(first.call)
                 if place is not None:
                     return place.call, self._run(place, scope)
-                if origin.run is not None and origin.run.asks_ahead and (place := self._next_to_ask_ahead()):
+                if batch_state.run is not None and batch_state.run.asks_ahead and (place := self._next_to_ask_ahead()):
                     self._is_preparing, self._asked_ahead = True, place.index
                     return place.call, self._ask_ahead(place.call, scope)
             if not (is_moving and stopping.refused):  # A classifier may have aborted the batch.
@@ -107,7 +107,7 @@ class Jobs:
         return self._log_copies_unfinished < self._rules.cap
 
     def _next_to_ask_ahead(self) -> Place | None:
-        is_stalled = self._origin.parent is None and self._order.is_at_rest and self._order.has_parked
+        is_stalled = self._batch_state.parent is None and self._order.is_at_rest and self._order.has_parked
         return self._order.queued_after(self._asked_ahead) if is_stalled else None
 
     # The jobs.
@@ -131,7 +131,7 @@ class Jobs:
         self._order.admitted()
         self._has_changed = True
         if outcome is None:
-            is_shared = call.binding.shared_claims is not None or self._origin.site.hooks.of(LIMIT)
+            is_shared = call.binding.shared_claims is not None or self._batch_state.scope_state.hooks.of(LIMIT)
             outcome = await (self._rules.gate.dispatch(call) if is_shared else dispatch(call))
         call.stop.leave_scope()
         if call.record is not None:
@@ -142,10 +142,16 @@ class Jobs:
 
     def _is_commit_plain(self) -> bool:
         """Whether a commit can neither wait nor be held back, and so need not be a job of its own."""
-        origin = self._origin
-        if origin.run is not None or self._stopping.refused or (origin.signals and origin.signals[0].aborted):
+        batch_state = self._batch_state
+        if (
+            batch_state.run is not None
+            or self._stopping.refused
+            or (batch_state.signals and batch_state.signals[0].aborted)
+        ):
             return False
-        return not origin.site.hooks.of(POST_EXECUTE) and (origin.log is None or origin.log.error is None)
+        return not batch_state.scope_state.hooks.of(POST_EXECUTE) and (
+            batch_state.log is None or batch_state.log.error is None
+        )
 
     async def _commit(self, place: Place) -> None:
         call = place.call
@@ -157,7 +163,9 @@ class Jobs:
             assert call.record is not None
             await call.record.store_parking(result)
             return self._apply(place, result)
-        log_copy_follows = self._origin.parent is not None and bool(self._origin.site.hooks.of(DISPATCH_LOG))
+        log_copy_follows = self._batch_state.parent is not None and bool(
+            self._batch_state.scope_state.hooks.of(DISPATCH_LOG)
+        )
         if log_copy_follows:
             self._log_copies_due.append(call)
             self._log_copies_unfinished += 1

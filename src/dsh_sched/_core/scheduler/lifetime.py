@@ -32,8 +32,8 @@ class Drivers:
                 driver.start(tasks)
                 driver.add(calls)
                 calls.clear()  # So that each is freed at its commit, and the collector has less to walk.
-                for watcher in driver.origin.batch_watchers:
-                    watcher.batch_closed(driver.origin, block_raised=False)
+                for watcher in driver.batch_state.batch_watchers:
+                    watcher.batch_closed(driver.batch_state, block_raised=False)
                 driver.close()
                 cancellation = await self._flush_request(driver)
                 driver.begin_work()
@@ -45,8 +45,8 @@ class Drivers:
             await self._backend.let_others_run()
         if is_empty or driver.stopping.aborted:
             await self._backend.raise_if_cancelled()
-        for watcher in driver.origin.batch_watchers:
-            watcher.batch_returned(driver.origin)
+        for watcher in driver.batch_state.batch_watchers:
+            watcher.batch_returned(driver.batch_state)
 
     @contextlib.asynccontextmanager
     @protected_from_ctrl_c
@@ -61,13 +61,13 @@ class Drivers:
                 try:
                     yield tasks
                 except BaseException:
-                    for watcher in driver.origin.batch_watchers:
-                        watcher.batch_closed(driver.origin, block_raised=True)
+                    for watcher in driver.batch_state.batch_watchers:
+                        watcher.batch_closed(driver.batch_state, block_raised=True)
                     driver.stopping.cancel()
                     raise
                 else:
-                    for watcher in driver.origin.batch_watchers:
-                        watcher.batch_closed(driver.origin, block_raised=False)
+                    for watcher in driver.batch_state.batch_watchers:
+                        watcher.batch_closed(driver.batch_state, block_raised=False)
                 finally:
                     stop_watching()
                     driver.begin_work()
@@ -80,12 +80,12 @@ class Drivers:
             await self._flush_and_leave(driver)
         _conclude(driver, cancellation)
         await self._backend.raise_if_cancelled()
-        for watcher in driver.origin.batch_watchers:
-            watcher.batch_returned(driver.origin)
+        for watcher in driver.batch_state.batch_watchers:
+            watcher.batch_returned(driver.batch_state)
 
     def cancel_all(self) -> None:
         for driver in list(self._live):
-            if not _is_in_uncancellable_body(driver.origin.parent):
+            if not _is_in_uncancellable_body(driver.batch_state.parent):
                 driver.stopping.cancel("the runtime closed")
                 driver.close()
 
@@ -103,14 +103,14 @@ class Drivers:
         return cancellation
 
     def _enter(self, driver: Driver) -> None:
-        self.check_usable(driver.origin.parent)
+        self.check_usable(driver.batch_state.parent)
         self._live[driver] = None
         if driver.journal is not None:
             driver.journal.hold()
 
     async def _flush_request(self, driver: Driver) -> BaseException | None:
         """Have the list of calls on the disk before policy sees any. Returns the cancellation that came meanwhile."""
-        log = driver.origin.log
+        log = driver.batch_state.log
         if log is not None and log.needs_flush:
             try:
                 await log.flush(self._backend)
@@ -120,7 +120,7 @@ class Drivers:
         return None
 
     async def _flush_and_leave(self, driver: Driver) -> None:
-        log = driver.origin.log
+        log = driver.batch_state.log
         try:
             if log is not None and log.needs_flush:
                 await log.flush(self._backend)
@@ -129,8 +129,8 @@ class Drivers:
 
     def _leave(self, driver: Driver) -> None:
         del self._live[driver]
-        for watcher in driver.origin.batch_watchers:
-            watcher.batch_left(driver.origin)
+        for watcher in driver.batch_state.batch_watchers:
+            watcher.batch_left(driver.batch_state)
         if driver.journal is not None:
             driver.journal.release()
 
@@ -145,5 +145,5 @@ def _conclude(driver: Driver, cancellation: BaseException | None) -> None:
 def _is_in_uncancellable_body(parent: Call | None) -> bool:
     """Such a body runs to its end, and so do the calls that it makes."""
     while parent is not None and not (parent.stop.is_uncancellable and parent.stop.attempt is not None):
-        parent = parent.origin.parent
+        parent = parent.batch_state.parent
     return parent is not None

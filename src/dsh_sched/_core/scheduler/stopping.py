@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from ..backends.interface import protected_from_ctrl_c
 from ..backends.latch import Latch
-from ..pipeline.call import Origin
+from ..pipeline.call import BatchState
 from ..pipeline.grace import Grace
 from ..pipeline.life import Phase
 from ..values.results import ABORTED_BEFORE_DISPATCH, ToolExecutionFailure, failure
@@ -23,13 +23,13 @@ from .rules import Rules
 
 class Stopping:
     def __init__(
-        self, origin: Origin, order: Order, rules: Rules, ended: Latch, wake_a_worker: Callable[[], None]
+        self, batch_state: BatchState, order: Order, rules: Rules, ended: Latch, wake_a_worker: Callable[[], None]
     ) -> None:
         self.aborted = False
-        self.grace = Grace(origin.site.backend, rules.grace_seconds)
+        self.grace = Grace(batch_state.scope_state.backend, rules.grace_seconds)
         self.refusal: ToolExecutionFailure | None = None  # Once set, the answer to every call that has not started.
         self.refused: collections.deque[tuple[Place, ToolExecutionFailure]] = collections.deque()
-        self._origin = origin
+        self._batch_state = batch_state
         self._order = order
         self._ended = ended
         self._wake_a_worker = wake_a_worker
@@ -39,21 +39,21 @@ class Stopping:
 
     @property
     def must_suspend(self) -> bool:
-        run = self._origin.run
+        run = self._batch_state.run
         return self._is_suspending or (run is not None and run.is_interrupted)
 
     @protected_from_ctrl_c
     def cancel(self, reason: object = None) -> None:
         """Stop, because what is round the batch is stopping. A durable run can then be resumed."""
-        if self._origin.run is not None and self._origin.parent is None and not self._ended.is_set:
-            self._origin.run.interrupt()
+        if self._batch_state.run is not None and self._batch_state.parent is None and not self._ended.is_set:
+            self._batch_state.run.interrupt()
         self.abort(reason)
 
     def abort_by_signal(self) -> None:
         """Stop, because the batch's own signal was aborted. That ends a durable run for good."""
-        if self._origin.run is not None and self._origin.parent is None and not self._ended.is_set:
-            self._origin.run.abort()
-        self.abort(self._origin.signals[0].reason)
+        if self._batch_state.run is not None and self._batch_state.parent is None and not self._ended.is_set:
+            self._batch_state.run.abort()
+        self.abort(self._batch_state.signals[0].reason)
 
     @protected_from_ctrl_c
     def abort(self, reason: object = None) -> None:
@@ -63,8 +63,8 @@ class Stopping:
         self.grace.start()
         self._refuse_the_rest(ABORTED_BEFORE_DISPATCH)
         if not self.must_suspend:
-            for watcher in self._origin.batch_watchers:
-                watcher.batch_aborted(self._origin)
+            for watcher in self._batch_state.batch_watchers:
+                watcher.batch_aborted(self._batch_state)
         for place in list(self._order.open.values()):
             self._abort_call(place, reason)
         self._wake_a_worker_soon()
@@ -93,13 +93,13 @@ class Stopping:
 
     def look_for_causes(self) -> None:
         """Find a failed log, which nobody announces, and another thread's abort, which is slow to arrive."""
-        origin = self._origin
-        if origin.signals and origin.signals[0].aborted and not self.aborted:
+        batch_state = self._batch_state
+        if batch_state.signals and batch_state.signals[0].aborted and not self.aborted:
             self.abort_by_signal()
-        if origin.log is not None and origin.log.error is not None:
+        if batch_state.log is not None and batch_state.log.error is not None:
             self._refuse_the_rest(ABORTED_BEFORE_DISPATCH)
-            if origin.run is not None:
-                origin.run.interrupt()
+            if batch_state.run is not None:
+                batch_state.run.interrupt()
 
     def refusal_in_place_of_parking(self, place: Place) -> ToolExecutionFailure | None:
         """The answer to a call that is about to be parked, if its batch has stopped wanting it meanwhile."""
@@ -110,13 +110,13 @@ class Stopping:
     # Under ``stop_on_error``.
 
     def skip_the_rest(self, name: str, call_id: str) -> None:
-        if self._origin.stops_on_error and self.refusal is None:
+        if self._batch_state.stops_on_error and self.refusal is None:
             message = f"skipped, because the call to {name!r} ({call_id}) failed"
             self._refuse_the_rest(failure(message, "ToolSkippedError", "SKIPPED"))
 
     def stop_after(self, failed: Place) -> None:
         self.skip_the_rest(failed.call.name, failed.call.call_id)
-        if self._origin.run is not None and failed.index < self._first_failed:
+        if self._batch_state.run is not None and failed.index < self._first_failed:
             self._first_failed = failed.index
             for place in self._order.open.values():
                 if place.call.phase is Phase.PARKED and (skip := self._skip_for(place)) is not None:
@@ -139,5 +139,5 @@ class Stopping:
             self.refused.append((place, ABORTED_BEFORE_DISPATCH))
 
     def _wake_a_worker_soon(self) -> None:
-        if self.refused or self._origin.run is not None:
-            self._origin.site.backend.call_soon(self._wake_a_worker)
+        if self.refused or self._batch_state.run is not None:
+            self._batch_state.scope_state.backend.call_soon(self._wake_a_worker)

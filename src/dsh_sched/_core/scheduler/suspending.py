@@ -8,8 +8,8 @@ import attrs
 from ..pipeline.call import Call, RunRecord
 from ..pipeline.execution import ToolCall, ToolExecutionToken, snapshot_of
 from ..pipeline.outcomes import Parking
+from ..pipeline.scope_state import ScopeState
 from ..pipeline.signal import AbortSignal
-from ..pipeline.site import Site
 from ..values.pending import Pending
 from ..values.results import SUSPENDED, ToolExecutionResult
 from .batch import CallHandle, Collector, Delivery
@@ -43,7 +43,7 @@ class SuspendingCollector(Collector):
 
     def __init__(
         self,
-        site: Site,
+        scope_state: ScopeState,
         rules: Rules,
         parent: ToolExecutionToken | None,
         signal: AbortSignal | None,
@@ -51,7 +51,7 @@ class SuspendingCollector(Collector):
         *,
         keeps_results: bool,
     ) -> None:
-        super().__init__(site, rules, parent, signal, ledger.run)
+        super().__init__(scope_state, rules, parent, signal, ledger.run)
         self._keeps_results = keeps_results
         self._ledger = ledger
         self._is_nested = parent is not None
@@ -85,7 +85,7 @@ class SuspendingCollector(Collector):
             return
         self._answer_suspended([call])
         index = self._indexes[call]
-        if call.origin.is_ordered and (self._first_parked is None or index < self._first_parked):
+        if call.batch_state.is_ordered and (self._first_parked is None or index < self._first_parked):
             self._first_parked = index
             self._answer_suspended([other for other in self._settled if self._indexes[other] > index])
 
@@ -135,7 +135,7 @@ class SuspendingCollector(Collector):
             self._settled.discard(call)
             if call in self._unanswered:
                 del self._unanswered[call]
-                self._deliveries[call].deliver(call.origin.fault or self._no_result())
+                self._deliveries[call].deliver(call.batch_state.fault or self._no_result())
 
     def _no_result(self) -> ToolExecutionResult | BaseException:
         return Parking() if self._is_nested else SUSPENDED

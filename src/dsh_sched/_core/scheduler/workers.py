@@ -63,6 +63,6 @@ class Workers:
             return False
         waiter = self._backend.waiter()
         self._idle.append(waiter)
-        cancellation = await waiter.park()
+        cancellation = await waiter.wait()
         self._on_their_way -= 1
         return cancellation is None and not self._dismissed

@@ -13,7 +13,7 @@ from .stamps import Stamps
 
 
 @attrs.define(eq=False, kw_only=True)
-class Site:
+class ScopeState:
     """The tools, listeners and logs of one scope. ``scope`` and ``agent`` are the objects that user code gets."""
 
     scope: Any = None
