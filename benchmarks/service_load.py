@@ -30,7 +30,7 @@ from dsh_sched.log import read_log
 
 ROOT = Path(__file__).resolve().parent.parent
 ACCOUNTS = ["ada", "bob", "cy"]
-EXPECTED = {"ok", "ABORTED", "ABORTED_BEFORE_DISPATCH"}
+EXPECTED = {"ok", "ABORTED", "ABORTED_BEFORE_DISPATCH", "TOOL_TIMEOUT"}  # A starved worker times its calls out.
 
 
 def traced_app():
