@@ -1,4 +1,17 @@
-"""Content that an API takes. One block that it refuses stays in the history, and fails every later request."""
+"""Content that an API takes. One block that it refuses stays in the history, and fails every later request.
+
+The modules of the three APIs, with this one, change the history in these ways:
+
+- Arguments that are broken, blank or not an object become ``{}``. The call's answer says what was wrong.
+- A result with no text, and an Anthropic reply with no content, become ``(no output)``.
+- Blank text blocks, fields that only a reply may have, and reasoning that led to nothing are left out.
+- An image that is empty, mislabelled, too large, or not GIF, JPEG, PNG or WebP becomes a line of text that says why.
+  For Anthropic, so does one in an error result, or in a result for its own code execution.
+- While Anthropic's code execution or a server tool waits for the results, contexts become part of the last result that
+  the model itself asked for. If there is none, they are only in ``turn.batch.contexts``.
+- For OpenAI, a text of over 10,485,760 characters is cut to its beginning and a note.
+- A lone surrogate becomes U+FFFD.
+"""
 
 import base64
 import io

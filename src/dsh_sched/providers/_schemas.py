@@ -12,6 +12,9 @@ written into the description, where the model still reads it.
 | keys with odd characters (Anthropic); a key named $ref (llama)         | an alias                                |
 | a $ref to the root, an anchor, an escaped name or the outside (llama)  | a plain name under $defs                |
 | most patterns, long repetitions and 64-bit bounds (llama's grammar)    | a note                                  |
+
+Of patterns, only the simple and anchored ones are sent. Lengths over 1,000, bounds over 2^53, and rare or unknown
+keywords such as ``not``, ``if`` and ``patternProperties`` become notes too.
 """
 
 import json

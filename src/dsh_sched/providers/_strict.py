@@ -3,6 +3,15 @@
 The input is a copy from `_schemas`. A constraint that strict mode lacks becomes a note. A tool cannot be made strict
 if the model could then no longer say something that the tool takes, as with a dict of any keys, or if the API would
 refuse it for its size.
+
+OpenAI requires every key, so optional ones admit null, which is taken as left out. A tool is not strict if it has:
+
+- for either API, a value of any type, a dict of any keys, ``**kwargs``, a union at its root, or a nested ``allOf`` of
+  several parts;
+- for OpenAI, an optional key that admits null and has no default, since null and absence may then differ; or more than
+  10 levels, 5,000 keys or 1,000 enum values, or too much text in them;
+- for Anthropic, a recursive type, or no room left: a request may have 20 strict tools, with 24 optional keys and 16
+  unions among them.
 """
 
 import graphlib

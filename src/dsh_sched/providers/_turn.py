@@ -1,4 +1,10 @@
-"""Running the calls of one reply, whole or streamed."""
+"""Running the calls of one reply, whole or streamed.
+
+A streamed call can no longer change when its arguments are whole and the model has gone on to the next call or block,
+or in Responses, when its item is done. ``{}`` may be a placeholder, so unless the tool takes no arguments, it waits for
+the end, and in Chat Completions counts as cut off at the token limit. Some servers send a call again, or all its
+arguments so far in each delta, so in a stream, one id with the same name and arguments is one call.
+"""
 
 import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence

@@ -2,6 +2,11 @@
 
 A call's arguments say what every listener and its body will do to it, so the tools and listeners are fixed, and
 a scenario is plain data.
+
+Scenarios mix parallel, exclusive, claimed and uncancellable tools with failures, timeouts, shielded clean-up,
+wrappers, approvals, waiting listeners, nested batches, registry changes and per-call signals. On asyncio they use both
+asyncio's timeouts and task groups and anyio's. One in three has several batches that contend for shared claims and
+limits, one in ten has threads, and one in twenty has real sandboxed programs.
 """
 
 import asyncio

@@ -1,6 +1,52 @@
 """The scheduler's promises, stated over a trace. Each check yields the name of a broken one, and the evidence.
 
 They are written from the documented contract and share no code with the scheduler.
+
+These are all the invariants of the kit, with those that its other modules check.
+
+- "one result per call": `tools/result` fires once for each call, and the batch holds those results.
+- "finalize_content once": It runs exactly once for each call.
+- "review what entered policy": `project_content` runs after a body, unless a wrapper raised, and never for a call that
+  entered no policy.
+- "commit order", "admission order": Call order, where the batch promises it.
+- "one admission at a time", "one commit at a time": Within a batch, neither stage overlaps itself.
+- "barriers": Nothing overlaps an exclusive call, up to its commit.
+- "the cap": No more calls run at once than the limit.
+- "claims": A call enters policy only after the earlier calls that it conflicts with have ended.
+- "shared claims": In all batches together, no two conflicting calls overlap, unless one is beneath the other.
+- "limits": No more calls run at once, or start in a second, than `policies.limit` allows. A place is lent to one nested
+  call at a time.
+- "order of arrival", "no starvation": A call does not overtake one that waits for the same claim or place. Only a
+  nested call may, and not its own siblings.
+- "no needless deadlock": `CLAIM_DEADLOCK` is given only where a chain of waits leads back to the call.
+- "abort ends the wait": An aborted call stops waiting for shared claims and limits.
+- "not cancellable": A body with `cancellable=False` is never told to stop, and its real result commits.
+- "no needless wait": A call that may start or commit does so before the clock moves.
+- "stop on error": Nothing starts after a failure has committed.
+- "no start after abort": No call enters policy, and no body starts.
+- "abort reaches the body": A running body is cancelled, and its `ctx.signal` says so.
+- "no abort without cause": One call's abort leaves its siblings alone.
+- "right abort code": The code tells whether the body was invoked, no success commits after an abort, and a call's own
+  failure stays.
+- "started work is drained": A call commits after its body has ended, and before its batch returns.
+- "commits are shielded": No commit listener is cut off before `abort_grace_ms` could have passed.
+- "cancellation goes on": A batch in a cancelled scope raises once it has drained.
+- "log written ahead", "balanced log": Each call is logged before its body starts, and answered once with the result
+  that it committed.
+- "no task left", "no process left", "no descriptor left": Nothing outlives the runtime. Any new descendant of the test
+  counts, so start a server that forks as a daemon.
+- "the run ends": No deadlock, no more than 100,000 task steps, and no 30 s of real time without one.
+- "no callback raises": On asyncio, no exception reaches the loop's handler from a callback.
+- "the scenario raises nothing": Its own assertions hold in every run that reaches them.
+
+A durable batch may leave calls open. So it is not held to the rules on how and when each call ends, but to these:
+
+- "nothing is repeated in silence": A body runs again only if it was answered `"retry"`, its tool is idempotent,
+  `read_only` or resumable, or it raised what the scope propagates.
+- "outcomes are kept": A body that succeeded or raised `Wait` before a redeploy does not run again.
+- "one commit per call": `tools/result` fires once in both processes together. After a crash it may fire once in each.
+- "one idempotency key": It is the same whenever the body runs.
+- "every run is resumed": The second process takes up each run that the first left open.
 """
 
 import asyncio
