@@ -18,12 +18,14 @@ EDGES = ["cli", "integrations", "mcp", "providers", "testing", "workspace", "pol
 FRONTS = ["aio", "log", "store"]  # They export parts of the core.
 CORE = ["runtime", "ptc", "durable", "scheduler", "pipeline", "log", "tools", "schema", "stores", "values", "backends"]
 # The kit listens to the core's own events. Three policies do what no listener could, as `runtime/inherited.py` says.
-# The workspace must know the runtime's own files, and what an agent was shown.
+# Retry must know the attempts of earlier resumptions. The workspace must know the runtime's own files, and
+# what an agent was shown.
 MAY_USE_THE_CORE = (
     "testing/",
     "policies/_errors.py",
     "policies/_limit.py",
     "policies/_redact.py",
+    "policies/_retry.py",
     "workspace/_host.py",
 )
 # These modules of the core are formats and plumbing, which an edge would otherwise have to write a second time.

@@ -8,9 +8,10 @@ import subprocess
 import sys
 
 import anyio
+import pydantic
 import pytest
 
-from dsh_sched import Resolve, ToolCall, ToolRunContext, Wait, policies, tool
+from dsh_sched import Resolve, ToolCall, ToolError, ToolRunContext, Wait, policies, tool
 from dsh_sched.providers import openai_chat
 from dsh_sched.store import MemoryStore
 from durable.durable_kit import allow, codes
@@ -212,6 +213,126 @@ async def test_a_step_that_failed_fails_again_so_that_the_next_of_its_name_gets_
     office = Office()
     failed, value = (await office.turn(body, allow(await office.turn(body)))).results[0].value
     assert ("by zero" in failed, value, office.effects) == (True, 5, [0, 2, "pay 5"])
+
+
+def failures():
+    class Local(Exception):
+        def __init__(self, *, status):
+            super().__init__(f"status {status}")
+            self.status = status
+
+    return [
+        Local(status=429),
+        KeyError("a"),
+        FileNotFoundError(2, "No such file", "x.txt"),
+        UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid start byte"),
+        subprocess.CalledProcessError(3, ["make"]),
+        ExceptionGroup("both", [ValueError("one"), KeyError("two")]),
+        ToolError("busy", code="BUSY"),
+    ]
+
+
+@pytest.mark.loops("asyncio")
+@pytest.mark.parametrize("index", range(len(failures())))
+async def test_a_resumed_body_sees_the_exception_that_its_step_raised(index):
+    def facts(error):
+        attributes = [getattr(error, name, None) for name in ("status", "errno", "returncode", "code")]
+        return [type(error).__name__, str(error), attributes, [facts(e) for e in getattr(error, "exceptions", ())]]
+
+    async def body(ctx):
+        failure = failures()[index]
+
+        def fail():
+            office.note("step")
+            raise failure
+
+        try:
+            await ctx.step("fetch", fail)
+        except type(failure) as error:
+            seen.append(facts(error))
+        await run(ctx, "pay", amount=5)
+
+    office, seen = Office(), []
+    assert codes(await office.turn(body, allow(await office.turn(body)))) == ["ok"]
+    assert (seen, office.effects) == ([facts(failures()[index])] * 2, ["step", "pay 5"])
+
+
+async def test_an_exception_that_cannot_be_rebuilt_is_of_the_same_class_on_the_first_pass_too():
+    async def body(ctx):
+        try:
+            await ctx.step("parse", lambda: pydantic.TypeAdapter(int).validate_python("x"))
+        except ValueError as error:
+            seen.append((isinstance(error, pydantic.ValidationError), "valid integer" in str(error)))
+        await run(ctx, "pay", amount=5)
+
+    office, seen = Office(), []
+    assert codes(await office.turn(body, allow(await office.turn(body)))) == ["ok"]
+    assert seen == [(False, True)] * 2
+
+
+@pytest.mark.parametrize("one_at_a_time", [False, True])
+async def test_two_branches_that_share_a_steps_name_are_refused_before_either_can_get_the_others_value(one_at_a_time):
+    async def branch(ctx, name, turns):
+        async with turns:
+            await ctx.step("reply", lambda: office.note(name))
+
+    async def body(ctx):
+        turns = anyio.Semaphore(1 if one_at_a_time else 2)
+        with contextlib.suppress(Exception):
+            async with anyio.create_task_group() as group:
+                for name in "ab":
+                    group.start_soon(branch, ctx, name, turns)
+        await run(ctx, "mail", to="ann")
+
+    office = Office()
+    (result,) = (await office.turn(body)).results
+    assert "give each branch names of its own" in result.text
+    assert office.effects in ([], ["a"], ["b"])
+
+
+@pytest.mark.parametrize(("seconds", "code"), [(0.01, "ok"), (None, "REPLAY_DIVERGED")])
+async def test_a_step_that_the_body_timed_out_does_not_run_again(seconds, code):
+    async def slow():
+        office.note("step")
+        await anyio.sleep_forever()
+
+    async def body(ctx, seconds):
+        with anyio.move_on_after(seconds):
+            await ctx.step("slow", slow)
+        await run(ctx, "pay", amount=5)
+
+    office = Office()
+    waiting = await office.turn(functools.partial(body, seconds=0.01))
+    assert codes(await office.turn(functools.partial(body, seconds=seconds), allow(waiting))) == [code]
+    assert office.effects == ["step", "pay 5"][: 1 + (code == "ok")]
+
+
+async def test_retry_counts_the_attempts_of_earlier_resumptions():
+    async def body(ctx):
+        await run(ctx, "pay", amount=5)
+        raise ToolError("flaky")
+
+    office, answers = Office(), None
+    for _ in range(3):
+        async with office.worker(body) as runtime:
+            policies.retry(runtime, ["delegate"], attempts=2, delay_ms=0)
+            batch = await runtime.run_batch(DELEGATE, run_id="r", answers=answers)
+        answers = allow(batch)
+    assert (codes(batch), office.effects) == (["TOOL_ERROR"], ["pay 5", "pay 5"])
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_worker_whose_tool_is_not_resumable_leaves_the_call_for_one_whose_tool_is(idempotent):
+    @tool(idempotent=idempotent)
+    async def delegate(ctx: ToolRunContext, depth: int = 1) -> object:
+        return await usual(ctx)
+
+    office = Office()
+    waiting = await office.turn(usual)
+    async with open_runtime(store=office.store) as runtime:
+        runtime.register(delegate)
+        assert [item.kind for item in (await runtime.resume("r", allow(waiting))).pending] == ["blocked"]
+    assert (codes(await office.turn(usual)), office.effects) == (["ok"], ["mail ann", "pay 5"])
 
 
 async def test_the_calls_within_a_recorded_step_are_not_made_again():

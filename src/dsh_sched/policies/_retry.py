@@ -9,6 +9,7 @@ import anyio
 
 from dsh_sched import Scope, ToolExecution, ToolExecutionResult
 
+from .._core.pipeline.call import call_of
 from ._names import NamePatterns
 
 logger = logging.getLogger("dsh_sched")
@@ -51,7 +52,8 @@ def retry(
         result, delay = await run(), min(delay_ms, max_delay_ms)
         if execution.name not in (named.patterns if execution.name == "run_code" else named):
             return result
-        for attempt in range(1, attempts):
+        record = call_of(execution.token).record  # A resumed program or sub-agent has used up attempts already.
+        for attempt in range(1 if record is None else record.first_attempt, attempts):
             error = result.error
             if error is None or execution.signal.aborted or (error.info and error.info.code in _FINAL_CODES):
                 break

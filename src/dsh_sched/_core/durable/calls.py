@@ -58,10 +58,10 @@ class RecordedCall:
         self.has_waited = bool(past.questions or past.approved_reasons or past.ended)
         self.replay: BodyReplay | None = None
         self.must_catch_up = False
+        self.first_attempt = past.last_attempt
         self._call = call
         self._past = past
         self._is_resumed = is_resumed
-        self._first_attempt = past.last_attempt
         self._above: BodyReplay | None = None
         self._has_stored_start = False
         self._stored_result: ToolExecutionResult | None = None
@@ -134,7 +134,7 @@ class RecordedCall:
             aborted=call.attempts.aborted_result() if call.signal.aborted else None,
             refusal=refusal,
             has_tool=definition is not None,
-            is_repeatable=self._is_repeatable() or (definition is None and misfit is not None),
+            is_repeatable=self._is_repeatable() or self._was_replayed() or (definition is None and misfit is not None),
             is_replayed=self._is_replayed(),
             misfit=misfit,
             value_misfit=value_misfit,
@@ -143,6 +143,8 @@ class RecordedCall:
     def _misfit(self, definition: ToolDefinition) -> str | None:
         """Arguments that never fitted are the model's mistake, so only a tool that has changed can block a call."""
         arguments = self._call.arguments
+        if self._was_replayed() and not self._is_replayed():
+            return "its tool was resumable, and on the last worker that took it is not"
         if not self._is_resumed or self._past.entry["tool"] in (None, digest_of(definition)):
             return None
         for_body = arguments.for_body(definition)
@@ -153,6 +155,9 @@ class RecordedCall:
     def _is_replayed(self) -> bool:
         definition = self._call.binding.definition
         return self._call.name == RUN_CODE or (definition is not None and definition.resumable)
+
+    def _was_replayed(self) -> bool:
+        return bool(self._past.children) or f"{self.key}.{self._past.last_attempt}" in self.run.history.steps
 
     def _is_repeatable(self) -> bool:
         definition = self._call.binding.definition
@@ -218,7 +223,7 @@ class RecordedCall:
 
     def begin_replay(self) -> BodyReplay:
         """A resumed call goes on with the attempt that it was in, and not with one that had failed."""
-        attempt = self._first_attempt + self._call.attempts.count - 1
+        attempt = self.first_attempt + self._call.attempts.count - 1
         self.replay = BodyReplay(self.run, self._call, self._past, f"{self.key}.{attempt}")
         return self.replay
 

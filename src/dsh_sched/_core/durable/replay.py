@@ -2,6 +2,7 @@
 
 The record answers what the body has done before. A call is matched by what it asks for, and a step by its name, each
 in the order in which they were begun. So branches that run side by side may come in another order than they did.
+That is why two branches may not share a step's name: each use must come after the last in its own context.
 
 - Nothing new starts until the body has *caught up*: it has asked again for all that had got anywhere. Otherwise a body
   that went another way could repeat an effect under other arguments. A branch that is behind needs only a few turns of
@@ -9,22 +10,22 @@ in the order in which they were begun. So branches that run side by side may com
 - A batch that stalls suspends the body, but only once its other batches and steps are at rest, since the exception that
   unwinds the body would cut those short. Whatever the body makes of that exception, it is parked.
 
-The entries of type ``step`` have a ``number``. The first has the step's ``name``. The second has its ``value``, or the
-``error`` that the body went on from, and ``within``: the calls and steps of its function, which are not made again.
+The entries of type ``step`` have a ``number``. The first has the step's ``name``. The second has ``within``: the calls
+and steps of its function, which are not made again. It also has the step's ``value``, or else what the body went on
+from: an ``error``, or the seconds ``cancelledAfter`` which the body itself cancelled it.
 """
 
 import collections
 import contextlib
 import contextvars
 import json
-import sys
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from ..backends.interface import Event
 from ..pipeline.call import Call
 from ..pipeline.outcomes import PARKED, Parked, Parking, Wait
-from ..values.errors import ToolError, message_of
+from ..values.errors import ToolError
 from ..values.json import freeze
 from ..values.results import ToolExecutionResult, failure_from
 from .decision import RECORD_FULL
@@ -32,6 +33,7 @@ from .fingerprints import recorded_arguments, request_of
 from .history import CallPast
 from .results import Entry
 from .run import Run
+from .step_errors import error_from_json, error_to_json
 
 _PATIENCE_SECONDS = 1.0
 _MAX_CALLS_LISTED = 50
@@ -49,6 +51,8 @@ class _Work:
 
 
 _enclosing: contextvars.ContextVar[tuple[_Work, ...]] = contextvars.ContextVar("dsh_sched.work", default=())
+# How often this branch, and those that it came from, have used each name of a step. The key has the attempt too.
+_uses: contextvars.ContextVar[Mapping[tuple[object, str], int]] = contextvars.ContextVar("dsh_sched.steps")
 
 
 class BodyReplay:
@@ -57,8 +61,9 @@ class BodyReplay:
         self._call = call
         self._backend = call.scope_state.backend
         self._attempt = attempt
-        self._earlier = [child for child in past.children if child.entry["key"].startswith(f"{attempt}/")]
-        self._calls_made = len(self._earlier)
+        self._past = past
+        earlier = self._own_calls()
+        self._calls_made = len(earlier)
         steps: dict[int, Entry] = {}
         for entry in run.history.steps.get(attempt, ()):
             steps[entry["number"]] = steps.get(entry["number"], {}) | entry
@@ -67,7 +72,7 @@ class BodyReplay:
         self._calls: dict[str, collections.deque[CallPast]] = collections.defaultdict(collections.deque)
         self._steps: dict[str, collections.deque[Entry]] = collections.defaultdict(collections.deque)
         self._expected: dict[str | int, str] = {}  # What the body has yet to ask for again, by key or number.
-        for child in self._earlier:
+        for child in earlier:
             entry = child.entry
             if entry["key"] not in covered:
                 self._calls[_request(entry["agent"], entry["name"], recorded_arguments(entry))].append(child)
@@ -79,6 +84,9 @@ class BodyReplay:
                 if "within" in step:
                     self._expected[number] = f"its step {step['name']!r}"
         self._failed_steps: list[Entry] = []  # They are stored only if the body goes on from them.
+        self._uses: collections.Counter[str] = collections.Counter()
+        self._identity = object()
+        self._awaiting_cancellation = 0
         self._busy: set[_Work] = set()
         self._changed: Event | None = None
         self._is_suspended = False
@@ -111,7 +119,7 @@ class BodyReplay:
                 await self._next_change()
             if patience.cancelled_caught:
                 await self._backend.let_others_run()  # The loop itself may have been held up.
-                if len(self._expected) == behind:
+                if len(self._expected) == behind and not self._awaiting_cancellation:
                     self._diverge("it asked for something new")
         return not self._expected and self._divergence is None
 
@@ -143,18 +151,28 @@ class BodyReplay:
 
     async def step(self, name: str, compute: Callable[[], Awaitable[Any]]) -> Any:
         with self.working() as work:
+            self._check_own_name(name)
             step = self._steps[name].popleft() if self._steps.get(name) else await self._new_step(name)
             self._note_begun(step["number"], but_for=work)
             if "error" in step:
-                raise _rebuilt(*step["error"])
+                raise error_from_json(step["error"])
+            if "cancelledAfter" in step:
+                await self._await_cancellation(name, step["cancelledAfter"])
             if "within" in step:
                 return freeze(step["value"])
             ending = {"type": "step", "key": self._attempt, "number": step["number"], "within": work.within}
+            began = self._backend.now()
             try:
                 value = await compute()
             except Exception as error:
-                kind = type(error)
-                self._failed_steps.append({**ending, "error": [kind.__module__, kind.__qualname__, message_of(error)]})
+                self._failed_steps.append({**ending, "error": error_to_json(error)})
+                replayed = error_from_json(self._failed_steps[-1]["error"])
+                if isinstance(replayed, type(error)):
+                    raise
+                raise replayed from error  # The body must not come to rely on a class that a resumption cannot give it.
+            except self._backend.Cancelled:
+                if not (self._call.signal.aborted or self.run.is_interrupted):
+                    self._failed_steps.append({**ending, "cancelledAfter": self._backend.now() - began})
                 raise
             self._check_open()
             self.run.note({**ending, "value": value})
@@ -162,6 +180,30 @@ class BodyReplay:
             if cancellation is not None:
                 raise cancellation
             return value
+
+    def _check_own_name(self, name: str) -> None:
+        known, key = _uses.get({}), (self._identity, name)
+        if known.get(key, 0) != self._uses[name]:
+            self._stop(
+                f"tool {self._call.name!r} uses the step {name!r} in two tasks, which could get each other's values "
+                "on resuming; give each branch names of its own"
+            )
+            self._check_open()
+        self._uses[name] += 1
+        _uses.set({**known, key: self._uses[name]})
+
+    async def _await_cancellation(self, name: str, seconds: float) -> NoReturn:
+        """The body's own timeout ended this step, so it must do so again. The function does not run."""
+        self._awaiting_cancellation += 1
+        try:
+            with self._backend.cancel_scope(deadline=self._backend.now() + 2 * seconds + _PATIENCE_SECONDS):
+                await self._backend.event().wait()
+        finally:
+            self._awaiting_cancellation -= 1
+            self._announce_change()
+        self._stop(f"{self._went_another_way()}: it did not cancel its step {name!r} again")
+        assert self._divergence is not None
+        raise self._divergence
 
     async def _new_step(self, name: str) -> Entry:
         await self.catch_up()
@@ -193,15 +235,23 @@ class BodyReplay:
         return PARKED if self._is_suspended and not is_raising else ending
 
     def _diverge(self, how: str) -> None:
+        self._stop(f"{self._went_another_way()}: {how} before {next(iter(self._expected.values()))}")
+
+    def _went_another_way(self) -> str:
+        return f"tool {self._call.name!r} went another way when its run was resumed"
+
+    def _stop(self, cause: str) -> None:
         if self._divergence is None:
-            ran = [_as_line(child) for child in self._earlier if child.start is not None]
+            ran = [_as_line(child) for child in self._own_calls() if child.start is not None]
             ran[_MAX_CALLS_LISTED:] = [f"- and {len(ran) - _MAX_CALLS_LISTED} more"] * (len(ran) > _MAX_CALLS_LISTED)
             self._divergence = ReplayDivergedError(
-                f"tool {self._call.name!r} went another way when its run was resumed: {how} before "
-                f"{next(iter(self._expected.values()))}. It has been stopped, and no call was repeated.\n"
+                f"{cause}. It has been stopped, and no call was repeated.\n"
                 + "\n".join(["These of its calls did run, and stand:", *ran] if ran else ["None of its calls had run."])
             )
             self._announce_change()
+
+    def _own_calls(self) -> list[CallPast]:
+        return [child for child in self._past.children if child.entry["key"].startswith(f"{self._attempt}/")]
 
     def _check_open(self) -> None:
         if self._divergence is not None:
@@ -234,15 +284,3 @@ def _request(path: list[str], name: str, arguments: Any) -> str:
 
 def _as_line(call: CallPast) -> str:
     return f"- {call.entry['name']} {json.dumps(call.shown_arguments(), ensure_ascii=False):.200}"
-
-
-def _rebuilt(module: str, name: str, message: str) -> Exception:
-    """A step's exception, with its class and message, so that the body handles it as it did. Nothing is imported."""
-    kind: Any = sys.modules.get(module)
-    for part in name.split("."):
-        kind = getattr(kind, part, None)
-    if not (isinstance(kind, type) and issubclass(kind, Exception)):
-        return RuntimeError(message)
-    error = kind.__new__(kind)
-    error.args = (message,)
-    return error

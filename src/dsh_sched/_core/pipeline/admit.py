@@ -191,8 +191,10 @@ def _why_not_approved(call: Call, answer: str | Reject) -> str:
         return f"the user rejected it: {answer.message}"
     if answer != "deferred":
         return _NOT_APPROVED[answer]
-    has_approver = call.scope_state.approver is not None
-    return f"the answer was deferred, but {why_it_cannot_wait(call)}" if has_approver else _NO_APPROVER
+    if call.scope_state.approver is not None:
+        return f"the answer was deferred, but {why_it_cannot_wait(call)}"
+    above = call.batch_state.parent
+    return f"it would have to wait, but {why_it_cannot_wait(call)}" if above and above.has_lasting_key else _NO_APPROVER
 
 
 def _enter(call: Call, step: ApprovalAsked | ApprovalDecided) -> None:

@@ -95,6 +95,7 @@ class CallRecord(Protocol):
     key: str  # The call's place in its run, which is the same in every resumption.
     idempotency_key: str
     has_waited: bool  # Whether the call has passed policy under an earlier holder, or was put to a person there.
+    first_attempt: int  # The number of the attempt that this holder begins with. Only a replayed body's is over 1.
     must_catch_up: bool  # Whether a resumable tool made the call, and has recorded calls still to make.
 
     @property

@@ -194,7 +194,7 @@ class ToolRunContext(ToolExecution, InjectedContext, Generic[Deps]):
     async def step(self, name: str, function: Callable[[], Any]) -> Any:
         """In a ``resumable`` tool, record the JSON value of ``function()``, and give it back on resuming.
 
-        What the function returns is awaited if it can be. A name may be used many times, as in a loop.
+        What the function returns is awaited if it can be. One task may use a name many times, as in a loop.
         """
         if not isinstance(name, str) or not callable(function):
             raise TypeError("ctx.step takes a name and a function, as in ctx.step('reply', lambda: ask(model))")
