@@ -8,7 +8,7 @@ import signal
 import socket
 import struct
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from .copies import COPY_FLAGS, REPORT
 from .filter import AUDIT_ARCH, copy_list, gate_filter, long_list, main_filter, numbers_on, short_list
@@ -22,6 +22,18 @@ _GATE_SINCE = (5, 8)  # Before this version of Linux, a listener could not tell 
 
 class Unavailable(Exception):
     """The kernel layer cannot be had here."""
+
+
+class _Program(NamedTuple):
+    """A filter as the kernel takes it. The header is a ``struct sock_fprog``, which points to the instructions."""
+
+    header: bytes
+    instructions: bytes
+
+
+def _program(instructions: bytes) -> _Program:
+    address = ctypes.cast(instructions, ctypes.c_void_p).value  # type: ignore[arg-type]
+    return _Program(struct.pack("HP", len(instructions) // 8, address), instructions)
 
 
 class Kernel:
@@ -39,10 +51,10 @@ class Kernel:
         self.is_native = is_native and self._is_supported
         if self._is_supported:
             rules = long_list() if is_native else short_list()
-            self._filters = {gated: main_filter(self._machine, rules, is_gated=gated) for gated in (False, True)}
-            self._filter_for_copies = main_filter(self._machine, rules | copy_list(), is_gated=True)
+            self._filters = [_program(main_filter(self._machine, rules, is_gated=gated)) for gated in (False, True)]
+            self._filter_for_copies = _program(main_filter(self._machine, rules | copy_list(), is_gated=True))
             self._clone = numbers_on(self._machine)["clone"]
-            self._gate_filter = gate_filter(self._machine)
+            self._gate_filter = _program(gate_filter(self._machine))
             self._seccomp = numbers_on(self._machine)["seccomp"]
             self._may_have_gate = tuple(map(int, re.findall(r"\d+", system.release)[:2])) >= _GATE_SINCE
 
@@ -66,8 +78,8 @@ class Kernel:
             is_gated = (self.is_native or may_be_copied) and self._pass_under_gate(outbox)
             landlock = self.landlock()
             # A preloaded module may have started a thread since the fork. The answer names one that was left out.
-            instructions = self._filter_for_copies if is_gated and may_be_copied else self._filters[is_gated]
-            if self._install(instructions, _FOR_ALL_THREADS):
+            program = self._filter_for_copies if is_gated and may_be_copied else self._filters[is_gated]
+            if self._install(program, _FOR_ALL_THREADS):
                 raise Unavailable("a thread of the process could not be confined")
         except OSError as error:
             raise Unavailable(f"the kernel refused the seccomp filter ({error.strerror})") from None
@@ -116,10 +128,8 @@ class Kernel:
             return False
         return True
 
-    def _install(self, instructions: bytes, flags: int) -> int:
-        address = ctypes.cast(instructions, ctypes.c_void_p).value  # type: ignore[arg-type]
-        program = struct.pack("HP", len(instructions) // 8, address)
-        return self._call("syscall", self._seccomp, _SECCOMP_SET_MODE_FILTER, flags, program)
+    def _install(self, program: _Program, flags: int) -> int:
+        return self._call("syscall", self._seccomp, _SECCOMP_SET_MODE_FILTER, flags, program.header)
 
     def _call(self, function: str, *args: int | bytes) -> int:
         # Both functions are variadic, and prctl insists that unused arguments are zero.

@@ -27,7 +27,7 @@ RAW = """\
 import ctypes, os, signal, sys, time
 from dsh_sandbox.copies import COPY_FLAGS
 from dsh_sandbox.filter import numbers_on
-from dsh_sandbox.kernel import Kernel
+from dsh_sandbox.kernel import Kernel, _program
 libc = ctypes.CDLL(None, use_errno=True)
 born_in, link = os.getpid(), sys.stdout._link._descriptor
 def clone(flags=COPY_FLAGS):
@@ -38,10 +38,10 @@ def report():
 NO_GATE = """\
 import os
 from dsh_sandbox.filter import _ALLOW, _assemble
-from dsh_sandbox.kernel import Kernel
+from dsh_sandbox.kernel import Kernel, _program
 kernel = Kernel(is_native=False)
 kernel._call("prctl", 38, 1)
-kernel._install(_assemble(os.uname().machine, {}, _ALLOW), 8)  # A process can have only one listener.
+kernel._install(_program(_assemble(os.uname().machine, {}, _ALLOW)), 8)  # A process can have only one listener.
 """
 
 

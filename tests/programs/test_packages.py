@@ -326,3 +326,15 @@ async def test_a_font_of_the_workspace_is_used_and_one_that_is_absent_gets_one_n
 async def test_a_plotly_figure_gets_a_note(bench):
     result = await bench.run("import plotly.graph_objects as go\nfig = go.Figure()\nfig.show()\nfig")
     assert result.text.count("write_html") == 1
+
+
+@shared
+async def test_a_workbook_that_stays_open_from_one_program_to_the_next_loses_nothing(bench, tmp_path):
+    (tmp_path / "book.xlsx").write_text("the old one")
+    agent = bench.scope.agent("kept", session=True)
+    for definition in workspace_tools(tmp_path, write=True, files=True):
+        agent.register(definition)
+    await agent.execute(program("import pandas as pd\nwriter = pd.ExcelWriter('book.xlsx')"))
+    assert (tmp_path / "book.xlsx").read_text() == "the old one"
+    code = "pd.DataFrame({'n': [7]}).to_excel(writer)\nwriter.close()\nreturn pd.read_excel('book.xlsx').n"
+    assert (await agent.execute(program(code))).value["result"] == [7]

@@ -6,7 +6,7 @@ import pytest
 
 from dsh_sandbox.limits import MAX_DESCRIPTORS
 from dsh_sandbox.wire import MAX_THREADS
-from dsh_sched import SandboxConfig
+from dsh_sched import SandboxConfig, check_sandbox
 from dsh_sched._core.ptc.config import WithoutLanguageLayer
 from dsh_sched._core.runtime.scopes import sandbox_layers
 from programs.bench import kind_of, linux_only, open_bench, program, shared, until
@@ -176,9 +176,9 @@ async def test_the_template_keeps_no_listener_of_a_child_that_is_gone(bench):
 async def test_where_the_kernel_gives_no_listener_programs_run_with_no_threads(tmp_path, monkeypatch):
     """A process can have only one listener, so this module stands for a container runtime that holds its own."""
     (tmp_path / "listening.py").write_text(
-        "import os\nfrom dsh_sandbox.filter import _ALLOW, _assemble\nfrom dsh_sandbox.kernel import Kernel\n"
+        "import os\nfrom dsh_sandbox.filter import _ALLOW, _assemble\nfrom dsh_sandbox.kernel import Kernel, _program\n"
         "kernel = Kernel(is_native=False)\nkernel._call('prctl', 38, 1)\n"
-        "kernel._install(_assemble(os.uname().machine, {}, _ALLOW), 8)\n"
+        "kernel._install(_program(_assemble(os.uname().machine, {}, _ALLOW)), 8)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     async with open_bench(sandbox=WithoutLanguageLayer(preload=["msgspec", "listening"])) as bench:
@@ -191,3 +191,9 @@ async def test_a_wait_that_nothing_could_end_fails_at_once_and_one_with_a_timeou
     async with open_bench(sandbox=SandboxConfig()) as bench:
         assert "waited for another thread" in (await bench.run("import queue\nqueue.Queue().get()")).text
         assert await bench.value("import threading\nreturn threading.Event().wait(0.01)") is False
+
+
+async def test_the_doctor_finds_that_the_long_list_holds():
+    checks = {check.name: check.holds for check in await check_sandbox(SandboxConfig(preload=["msgspec"]))}
+    assert checks["gate"]
+    assert {name for name, holds in checks.items() if not holds} <= {"Landlock"}
