@@ -99,7 +99,7 @@ class SubCalls(Owner):
     ) -> None:
         program = call_of(context.token)
         run = None if durable is None else durable.record.run
-        self.driver = Driver(program.batch_state.scope_state, rules, self, program, context.signal, run)
+        self.driver = Driver(program.scope_state, rules, self, program, context.signal, run)
         self._context = context
         self._bindings = bindings
         self._attachments = attachments

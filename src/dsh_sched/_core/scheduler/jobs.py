@@ -131,7 +131,7 @@ class Jobs:
         self._order.admitted()
         self._has_changed = True
         if outcome is None:
-            is_shared = call.binding.shared_claims is not None or self._batch_state.scope_state.hooks.of(LIMIT)
+            is_shared = call.binding.shared_claims is not None or call.scope_state.hooks.of(LIMIT)
             outcome = await (self._rules.gate.dispatch(call) if is_shared else dispatch(call))
         call.stop.leave_scope()
         if call.record is not None:
@@ -143,15 +143,10 @@ class Jobs:
     def _is_commit_plain(self) -> bool:
         """Whether a commit can neither wait nor be held back, and so need not be a job of its own."""
         batch_state = self._batch_state
-        if (
-            batch_state.run is not None
-            or self._stopping.refused
-            or (batch_state.signals and batch_state.signals[0].aborted)
-        ):
+        signals, log = batch_state.signals, batch_state.log
+        if batch_state.run is not None or self._stopping.refused or (signals and signals[0].aborted):
             return False
-        return not batch_state.scope_state.hooks.of(POST_EXECUTE) and (
-            batch_state.log is None or batch_state.log.error is None
-        )
+        return not batch_state.scope_state.hooks.of(POST_EXECUTE) and (log is None or log.error is None)
 
     async def _commit(self, place: Place) -> None:
         call = place.call
@@ -163,9 +158,7 @@ class Jobs:
             assert call.record is not None
             await call.record.store_parking(result)
             return self._apply(place, result)
-        log_copy_follows = self._batch_state.parent is not None and bool(
-            self._batch_state.scope_state.hooks.of(DISPATCH_LOG)
-        )
+        log_copy_follows = self._batch_state.parent is not None and bool(call.scope_state.hooks.of(DISPATCH_LOG))
         if log_copy_follows:
             self._log_copies_due.append(call)
             self._log_copies_unfinished += 1

@@ -282,12 +282,15 @@ def _execute(connection: sqlite3.Connection, statements: Sequence[Statement]) ->
 def _append(connection: sqlite3.Connection, one: Append) -> bool:
     key, place = one.address.key, one.address.place
     changed = connection.execute(
-        "UPDATE dsh_sched_records SET length = ?, checksum = ?, summary = coalesce(?, summary), updated = ?,"
-        " state = coalesce(?, state) WHERE key = ? AND token = ? AND length = ?",
-        (one.length, one.checksum, one.summary, one.updated, one.state, key, one.token, one.old_length),
+        "UPDATE dsh_sched_records SET length = ?, checksum = ?, summary = coalesce(?, summary), updated = ?"
+        " WHERE key = ? AND token = ? AND length = ?",
+        (one.length, one.checksum, one.summary, one.updated, key, one.token, one.old_length),
     )
     if not changed.rowcount:
         return False
+    if one.state is not None:  # To set it to what it is would write a page of its index with every commit.
+        query = "UPDATE dsh_sched_records SET state = :state WHERE key = :key AND state IS NOT :state"
+        connection.execute(query, {"state": one.state, "key": key})
     connection.executemany("INSERT INTO dsh_sched_entries VALUES (?, ?, ?, ?)", [(key, *row) for row in one.entries])
     if one.opened:
         connection.executemany(_OPEN_ITEM, [(key, place, *row, row.expires_at) for row in one.opened])
