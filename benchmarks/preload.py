@@ -5,6 +5,7 @@ A bare runtime and a preloaded one take turns, so that both meet the same load o
 
 import contextlib
 import statistics
+import subprocess
 import sys
 import time
 
@@ -46,7 +47,25 @@ def cpu_ms(template):
     return sum(template.cpu_times()[:4]) * 1000
 
 
+async def first_results(packages):
+    """Beside a CPython that imports them. A program that wants matplotlib wants its pyplot."""
+    imports = "import " + ", ".join(name + ".pyplot" * (name == "matplotlib") for name in packages)
+    ours, theirs = [], []
+    for _ in range(ROUNDS):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-c", f"{imports}, os; os._exit(0)"], check=True)
+        theirs.append(time.perf_counter() - began)
+        began = time.perf_counter()
+        async with open_runtime(mode="ptc", sandbox=SandboxConfig(preload=packages)) as runtime:
+            result = await runtime.execute(ToolCall("c", "run_code", {"description": "Import", "code": imports}))
+            ours.append(time.perf_counter() - began)
+        assert not result.is_error, result.text
+    ours, theirs = statistics.median(ours), statistics.median(theirs)
+    print(f"first result: {ours:.2f} s, and {theirs:.2f} s for CPython's imports, ratio {ours / theirs:.2f}")
+
+
 async def main(packages):
+    await first_results(packages)
     async with contextlib.AsyncExitStack() as stack:
         runtimes, templates = zip(
             await start(stack, "bare", []), await start(stack, "preloaded", packages), strict=True

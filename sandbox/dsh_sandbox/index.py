@@ -30,6 +30,7 @@ class Index:
         self.files: set[str] = set()
         self.folders: set[str] = set()  # Each holds nothing but installed files.
         self.packages: set[str] = set()  # The top-level modules that are not Python's own.
+        self._installed: dict[str, _Distribution] = {}
 
     def add_standard_library(self) -> None:
         import zoneinfo
@@ -48,7 +49,7 @@ class Index:
         wanted = set(names) - sys.stdlib_module_names - self.packages
         if not wanted:
             return
-        installed = _distributions()
+        installed = self._installed = self._installed or _distributions()
         owners = [each for each in installed.values() if (each.modules | each.unrecorded_modules) & wanted]
         pending = owners + [installed.get(name) for each in owners if extras for name in each.extras()]
         seen = set()
