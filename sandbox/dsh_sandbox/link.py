@@ -147,7 +147,11 @@ class Link:
         return awaited.reply
 
     def request(self, *frame: object) -> tuple[bool, Any]:
-        """Send a frame that the host answers itself. It is no call: no limit counts it, and no tape sees it."""
+        """Send a frame that the host answers itself. No tape sees it, and only one for a part counts as a call."""
+        if frame[0] == "part":
+            if self._calls_made >= (most := self._settings["max_sub_calls"]):
+                return False, ("TOO_MANY_SUB_CALLS", f"a program may make at most {most:,} tool calls")
+            self._calls_made += 1
         self.send(*frame)
         while not self._answers:
             self._read()

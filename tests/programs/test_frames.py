@@ -133,6 +133,18 @@ def test_a_fuzzed_stream_raises_nothing_but_a_protocol_error(make):
     assert runs / 2 < refused < runs
 
 
+@pytest.mark.parametrize("stream", [frame("part", "a", 0) * 2 + CALL, CALL + frame("part", "a", 0) * 2])
+def test_parts_and_calls_count_against_one_limit(stream):
+    assert len(list(FrameParser(SandboxConfig(max_sub_calls=3)).feed(READY + stream))) == 4
+    with pytest.raises(ProtocolError):
+        list(FrameParser(SandboxConfig(max_sub_calls=2)).feed(READY + stream))
+
+
+def test_a_long_path_of_a_part_is_refused_whatever_a_frame_may_hold():
+    with pytest.raises(ProtocolError):
+        list(FrameParser(SandboxConfig()).feed(READY + frame("part", "x" * 4097, 0)))
+
+
 def test_a_fuzzed_request_for_a_part_has_a_path_and_a_number_in_range():
     rng, taken = random.Random(0), set()
     values = [None, True, -1, 0, 5, 2**20, 2**70, 1.0, "", "a", "\ud800", "\0", [], {}]

@@ -1,7 +1,9 @@
 """Large files are read as needed and written whole or not at all. A move is all or nothing, and changes are listed."""
 
+import contextlib
 import json
 import os
+import sqlite3
 import zipfile
 
 import pytest
@@ -292,3 +294,20 @@ async def test_an_archive_that_a_session_leaves_open_replaces_the_old_file_only_
     assert (root / "log").read_text() == "12", result.text
     with zipfile.ZipFile(root / "data/small") as archive:
         assert archive.read("a") == b"b"
+
+
+@shared
+async def test_a_large_file_does_not_replace_a_database_that_is_open_elsewhere(bench, scope, root):
+    with contextlib.closing(sqlite3.connect(root / "app.db", isolation_level=None)) as host:
+        host.execute("create table t (n)")
+        (root / "data/big").write_bytes((root / "app.db").read_bytes() + BIG)
+        assert "may be open elsewhere" in (await bench.run("import os\nos.replace('data/big', 'app.db')")).text
+        assert host.execute("select count(*) from t").fetchall() == [(0,)]
+
+
+async def test_parts_use_up_a_programs_calls(root):
+    async with open_bench(sandbox=SandboxConfig(max_sub_calls=2)) as bench:
+        equip(bench.scope, root)
+        for last in ("await tools.echo()", "file.seek(2**24)\nfile.read(1)"):
+            result = await bench.run(f"file = open('data/big', 'rb')\nfile.read(1)\n{last}")
+            assert "at most 2 tool calls" in result.text

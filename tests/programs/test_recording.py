@@ -91,3 +91,10 @@ def test_fuzzed_notes_are_refused_or_fit_to_be_stored_and_sent_back():
         assert is_entry(["tape", noted.notes])
         assert host_frame(noted.notes)[4:5] != b"\xc1"  # Plain enough for MessagePack.
     assert 1000 < accepted < 4000
+
+
+def test_the_digests_of_parts_count_against_the_limit_of_the_notes():
+    recording = Recording((), lambda entry: None)
+    with pytest.raises(ProtocolError):
+        for _ in range(20_000):
+            recording.takes_part("x" * 4096, 0, "failed")

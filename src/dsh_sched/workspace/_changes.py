@@ -14,7 +14,7 @@ from dsh_sched import ToolArgsError, ToolCall, ToolRunContext
 
 from ._databases import HEADER_BYTES, check_not_in_use, needs_sqlite, write_through_sqlite
 from ._host import may_alter_results
-from ._root import ABSENT, ChangedError, Root, WorkspaceError, unless_missing
+from ._root import ABSENT, MAX_FILE_BYTES, ChangedError, Root, WorkspaceError, unless_missing
 from ._seen import Seen
 
 _MAX_ATTEMPTS = 50
@@ -77,7 +77,7 @@ class Change:
                     return until_undisturbed(lambda: self.append(parts, self.checked_version()))
                 version = self.checked_version()
                 if needs_sqlite(root, name, os.pread(parts.fileno(), HEADER_BYTES, 0)):
-                    return self.write(parts.read(), version)
+                    return self._write_database(parts, version)
                 self.seen.check(name, version)
                 self.seen.note_write(name, root.write_draft(name, draft, version, self.mode, self.modified))
                 return self._written(version)
@@ -92,10 +92,21 @@ class Change:
         check_not_in_use(root, source)
         with root.open(source) as (file, _):
             if needs_sqlite(root, name, os.pread(file.fileno(), HEADER_BYTES, 0)):
-                return self.write(file.read(), version)
+                return self._write_database(file, version)
         self.seen.check(name, version)
         self.seen.note_write(name, root.write_link(name, source, source_version, version))
         return self._written(version)
+
+    def _write_database(self, content: io.BufferedReader, version: str) -> FileWritten:
+        """SQLite is given the content in memory, so there is a limit to its size."""
+        data = content.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise WorkspaceError(
+                f"{self.name!r} may be open elsewhere, and was left as it is: a database over 32 MiB can replace "
+                "it only once it is closed",
+                code="IN_USE",
+            )
+        return self.write(data, version)
 
     def _written(self, version: str) -> FileWritten:
         return FileWritten(path=self.name, bytes=self.root.status(self.name).st_size, created=version == ABSENT)

@@ -18,6 +18,7 @@ from .config import SandboxConfig
 from .long_frames import LONG_FRAME_BYTES, LongFrame, weight_of_memory, weight_of_text
 
 _CHILD_FAILURES = ("exception", "timeout", "memory", "invalid-output", "output-limit")
+_MAX_PATH_CHARS = 4096
 _HOST_SHARE = "What it sends to tools counts too, until they have answered; send less at once."
 
 
@@ -124,6 +125,7 @@ class FrameParser:
         self._shown = ""
         self._pictures = 0
         self._last_number = 0
+        self._parts = 0
         self._pending: dict[int, tuple[int, int]] = {}  # The size and the weight of each unanswered call.
         self._pending_bytes = 0
         self._pending_weight = 0
@@ -132,7 +134,8 @@ class FrameParser:
 
     @property
     def calls_made(self) -> int:
-        return self._last_number
+        """With those that the host makes for the parts of large files."""
+        return self._last_number + self._parts
 
     @property
     def is_between_frames(self) -> bool:
@@ -217,6 +220,9 @@ class FrameParser:
             case ["read", str(path), offset] if type(offset) is int and 0 <= offset < 2**48:
                 return Requested("read", path, offset)
             case ["part", str(path), part] if type(part) is int and 0 <= part < 2**20:
+                self._parts += 1
+                if len(path) > _MAX_PATH_CHARS or self.calls_made > self._config.max_sub_calls:
+                    raise ProtocolError("the parts are past the limit on their number, or on a path's length")
                 return Requested("part", path, part)
             case ["access"]:
                 return Requested("access")
@@ -246,7 +252,7 @@ class FrameParser:
         self._pending_weight += weight
         self._pending_bytes += size
         if (
-            number > config.max_sub_calls
+            self.calls_made > config.max_sub_calls
             or len(self._pending) > config.max_pending_sub_calls
             or self._pending_bytes > config.max_frame_bytes
         ):

@@ -114,7 +114,6 @@ class Program:
         self._printed: list[str] = []
         self._pictures: list[ImageBlock] = []
         self._unfinished = ""
-        self._parts_read = 0
         self._files = ChangedFiles()
         self._is_listening = False  # Whether it waits for bytes, with every frame so far dealt with.
         self._is_first_wait = process.is_ready
@@ -300,14 +299,9 @@ class Program:
 
     async def _answer_with_part(self, request: Requested) -> bool:
         """False if this is a replay, and the part is not the one that the program had."""
-        backend, most = self._host.sandbox.backend, self._host.sandbox.config.max_sub_calls
-        self._parts_read += 1
-        if self._parts_read + self._parser.calls_made > most:
-            answer = False, ("TOO_MANY_SUB_CALLS", f"a program may make at most {most:,} tool calls")
-        else:
-            answer = await read_part(request.path, request.offset, self._parts_read)
+        answer = await read_part(request.path, request.offset, self._parser.calls_made)
         if self._recording is not None:
-            digest = await off_loop(backend, lambda: digest_of_answer(answer))
+            digest = await off_loop(self._host.sandbox.backend, lambda: digest_of_answer(answer))
             if not self._recording.takes_part(request.path, request.offset, digest):
                 return False
         self._connection.unsent += host_frame(0, *answer)
@@ -338,7 +332,7 @@ class Program:
         figures = {
             "cpuMs": cpu_ms,
             "peakMemoryBytes": peak_memory,
-            "subCalls": self._parser.calls_made + self._parts_read,
+            "subCalls": self._parser.calls_made,
         }
         if ending is None:
             await self._process.child.reap()

@@ -128,6 +128,7 @@ class Recording:
     def takes_part(self, path: str, number: int, digest: str) -> bool:
         """Record a large read. In a replay, say whether it gave what it did before."""
         if not (self._expected or self._is_complete):
+            self._count_noted(len(encoded(path)))
             self._append(("part", path, number, digest))
             return True
         digests = self._parts.get((path, number))
@@ -176,10 +177,13 @@ class Recording:
                 yield from self._held
 
     def _note(self, frame: Noted) -> None:
-        self._noted_bytes += frame.size + _ENTRY_BYTES
+        self._count_noted(frame.size)
+        self._append(("tape", frame.notes))
+
+    def _count_noted(self, size: int) -> None:
+        self._noted_bytes += size + _ENTRY_BYTES
         if self._noted_bytes > _MAX_NOTED_BYTES:
             raise ProtocolError(f"the notes are past the limit of {_MAX_NOTED_BYTES:,} bytes")
-        self._append(("tape", frame.notes))
 
 
 def is_entry(entry: object) -> bool:
