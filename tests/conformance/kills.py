@@ -9,6 +9,8 @@ the framework's users would. Rounds of conversations take turns at direct calls 
 
 import asyncio
 import collections
+import gc
+import importlib
 import itertools
 import os
 import pathlib
@@ -22,6 +24,9 @@ import attrs
 
 from conformance.ways import WAYS
 from conformance.world import Reply, World, message
+
+# These are imported at their first use, which each worker would have to do again.
+_LOADED_ON_USE = ["anyio.to_thread", "docstring_parser", "genai_prices.data", "jsonschema_rs", "portalocker"]
 
 
 def _script(way, chat, as_program):
@@ -72,6 +77,7 @@ def _serve(way, folder, store, chats, number, points):
     """Whether the worker was killed."""
     pid = os.fork()
     if pid == 0:
+        gc.disable()  # A collection would copy every page of the parent's, and a worker does not live long.
         count = itertools.count(1)
 
         def at_point():
@@ -96,6 +102,8 @@ def _serve(way, folder, store, chats, number, points):
 
 def soak(way, kills, conversations, *, seed=0, store=None):
     """Gives the counts of kills, conversations, effects, and conversations whose recovery was refused."""
+    for name in _LOADED_ON_USE:
+        importlib.import_module(name)
     rng, totals = random.Random(f"{seed}{way.name}"), collections.Counter()
     way.prepare()
     for number in itertools.count(seed):

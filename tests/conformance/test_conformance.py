@@ -27,10 +27,19 @@ def cells():
                 yield pytest.param(way, scenario, options, id=f"{way.__name__}-{scenario.__name__}-{form}")
 
 
+def documented(way, scenario):
+    """The manual's cell: what comes of direct calls, and then of a program if that differs."""
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "frameworks.md").read_text()
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in page.splitlines() if line.startswith("|")]
+    by_title = {row[0]: row for row in rows}
+    return by_title[scenario.title][by_title[""].index(way.name)].split(" / ")
+
+
 @pytest.mark.loops("asyncio")
 @pytest.mark.parametrize(("way", "scenario", "options"), list(cells()))
 async def test_no_effect_is_repeated_and_none_is_unapproved(way, scenario, options, tmp_path):
-    await scenarios.run(scenario, way, tmp_path, **options)
+    outcome = await scenarios.run(scenario, way, tmp_path, **options)
+    assert (outcome or "-") == documented(way, scenario)[-1 if options["as_program"] else 0]
 
 
 @pytest.mark.slow
