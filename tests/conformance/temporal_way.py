@@ -62,7 +62,7 @@ def _server():
 class Temporal(Way):
     name = "Temporal"
     features = ("branches",)
-    points_per_conversation = 5  # A conversation costs more here, so each is to see more kills.
+    points_per_conversation = 3  # A conversation costs more here, so each is to see more kills.
 
     @classmethod
     def prepare(cls):

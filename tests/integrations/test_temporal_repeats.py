@@ -14,12 +14,13 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
 
 from dsh_sched import Reject, ToolCall, tool
 from dsh_sched.integrations.temporal import batch_activity, get_pending, save_calls, send_answers
-from temporal_kit import call
+from temporal_kit import call, values
 from temporal_server import until
-from temporal_workflows import Story
+from temporal_workflows import Story, Turn
 
 pytestmark = pytest.mark.loops("asyncio")
 A, B = [call("a")], [call("b")]
@@ -151,6 +152,26 @@ async def test_stale_answers_during_a_long_batch_do_not_shut_out_a_real_one(serv
         service.go_on.set()
         assert [outcome["values"] for outcome in await handle.result()] == [["paid a"], ["paid b"]]
         assert all(await asyncio.gather(*stale, return_exceptions=True))
+
+
+async def test_an_answer_outlasts_a_spell_of_failing_workflow_tasks(service):
+    async def is_failing():
+        return (await handle.describe()).raw_description.pending_workflow_task.attempt >= 3
+
+    plan = {"batches": [{"calls": [call("a", ask=True)]}]}
+    options = {"id": service.queue, "task_queue": service.queue, "task_timeout": timedelta(seconds=3)}
+    async with service.worker(max_cached_workflows=0):
+        handle = await service.client.start_workflow(Turn.run, plan, **options)
+        (pending,) = await until(lambda: get_pending(handle))
+    async with service.worker(workflows=[Story], max_cached_workflows=0):  # It does not know this workflow.
+        await handle.signal("anything")
+        await until(is_failing)
+        sending = asyncio.create_task(send_answers(handle, {pending.id: "allowed-once"}))
+        with pytest.raises(RPCError):
+            await handle.execute_update("dsh_sched.answer", {})
+    async with service.worker():
+        await sending
+        assert await values(handle) == ["paid a"]
 
 
 @pytest.mark.parametrize("cached", [0, 10], ids=["replayed at every step", "cached"])

@@ -5,6 +5,7 @@ from typing import Any
 
 from temporalio.client import WorkflowHandle, WorkflowUpdateFailedError
 from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError, RPCStatusCode
 
 from ... import AnswerConflictError, Answers, Pending
 from ..._core.durable.answers import answer_to_json
@@ -12,6 +13,7 @@ from . import _payloads
 
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 5
+_MAX_REFUSALS = 30  # They take about two minutes, and a workflow that fails for longer is broken.
 
 
 async def get_pending(handle: WorkflowHandle[Any, Any]) -> list[Pending]:
@@ -26,7 +28,7 @@ async def send_answers(handle: WorkflowHandle[Any, Any], answers: Answers, *, by
     answer again is fine; another, or one too late, raises `AnswerConflictError`.
     """
     data = {pending_id: answer_to_json(answer) for pending_id, answer in answers.items()}
-    pause = _FIRST_PAUSE_SECONDS
+    pause, refusals = _FIRST_PAUSE_SECONDS, 0
     while True:
         try:
             await handle.execute_update(_payloads.UPDATE, args=[data] if by is None else [data, by])
@@ -39,6 +41,11 @@ async def send_answers(handle: WorkflowHandle[Any, Any], answers: Answers, *, by
             if error.cause.type == _payloads.CONFLICT:
                 raise AnswerConflictError(error.cause.message) from None
             if error.cause.type != _payloads.TRY_LATER:
+                raise
+        except RPCError as error:
+            # Temporal takes no update while a workflow's task keeps failing, as it does when workers die in a row.
+            refusals += 1
+            if error.status != RPCStatusCode.FAILED_PRECONDITION or refusals > _MAX_REFUSALS:
                 raise
         await asyncio.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
