@@ -100,7 +100,7 @@ async def forks(count):
             print(f"computing for 5 s and holding 200 MB: {prepared_ms:.0f} ms")
 
             def report(what, milliseconds):
-                print(f"  {what}: {milliseconds:.1f} ms, or {milliseconds / 5000:.4f} of 5 s")
+                print(f"  {what}: {milliseconds:.1f} ms, or {milliseconds / prepared_ms:.4f} of that")
 
             async def fork_and_run():
                 with await agent.session.fork("fork") as fork:
@@ -131,8 +131,9 @@ async def large_values():
             runtime.register(rows)
             with runtime.agent("set", session="s") as agent:
                 await run(agent, "return 1")
-                async with longest_stall("set and get of 10 MB"):
+                async with longest_stall("set of 10 MB"):
                     await agent.session.set(rows=REPLY * 50)
+                async with longest_stall("get of 10 MB"):
                     assert len(await agent.session.get("rows")) == len(REPLY) * 50
             with runtime.agent("replies", session="s") as agent:
                 await run(agent, "n = sum([len(await tools.rows()) for _ in range(1000)])")
