@@ -8,7 +8,7 @@
    with the original, or a second thread, which could still be reading the old socket.
 
 An original whose clone fails reports too, which ends the order. If nobody reports, the host has the original killed.
-Whenever an order fails, so are the template's children that it does not know, so a copy cannot hide.
+Whenever an order fails, so are the template's children that no order accounts for, so a copy cannot hide.
 
 The processes that descend from one child of the template share a listener. The host has one order at a time for such a
 family, so a stranger that reports on that listener can only be the copy.
@@ -86,8 +86,12 @@ class Copies:
         """End the order for this process, if it has one. It must be dead, or past its clone."""
         if original in self._orders:
             if self._orders[original].listener is not None:
+                # The copy of another order may be on its way to report. It still has the socket of its original.
+                others = [pid for pid, order in self._orders.items() if pid != original and order.listener is not None]
+                expected = set(map(self._socket_of, others)) - {None}
                 for pid in filter(self._is_stranger, [int(name) for name in os.listdir("/proc") if name.isdigit()]):
-                    reap(pid)
+                    if self._socket_of(pid) not in expected:
+                        reap(pid)
             self._finish(original, 0)
 
     def leave(self) -> None:
@@ -99,6 +103,13 @@ class Copies:
         order = self._orders.pop(original)
         os.close(order.socket)
         self._on_done(order.number, pid)
+
+    def _socket_of(self, pid: int) -> str | None:
+        """The name of the socket that a process has as its link. No process can get that of another family."""
+        with contextlib.suppress(OSError):
+            name = os.readlink(f"/proc/{pid}/fd/{self._link}")
+            return name if name.startswith("socket:") else None
+        return None
 
     def _is_stranger(self, pid: int) -> bool:
         """Whether it is a child of the template, as no thread is, and has no number."""

@@ -5,7 +5,7 @@ pinned, that is a SHAKE stream. A generator that the template made would give ev
 each child seeds those again.
 """
 
-import functools
+import gc
 import hashlib
 import itertools
 import os
@@ -22,9 +22,8 @@ _urandom = redirect.Redirectable(os.urandom)
 _real_seed = random.Random.seed
 _serials = itertools.count()
 _unseeded: weakref.WeakValueDictionary[int, random.Random] = weakref.WeakValueDictionary()
-# The bit generators of `numpy.random.default_rng()`, which have no weak references.
-_unseeded_in_numpy: dict[int, Any] = {}
-_numpy_serials = itertools.count()
+# The very integers that numpy has drawn for the seed sequences that nobody gave a seed.
+_numpy_entropies: list[int] = []
 _PRUNE_EVERY = 1_000
 _stream_seed: str | None = None
 _to_forget: dict[str, Callable[[], object]] = {}
@@ -78,29 +77,41 @@ def seed_generators(seed: str) -> None:
 
 
 def seed_numpy_generators(seed: str) -> None:
-    """For a fork, which must not draw what its original does from a generator that nobody gave a seed."""
-    for serial, generator in _unseeded_in_numpy.items():
-        digest = hashlib.sha256(f"{seed} numpy {serial}".encode()).digest()
-        generator.state = type(generator)(int.from_bytes(digest)).state
+    """For a fork, which must not draw what its original does from a generator that nobody gave a seed.
+
+    Such a generator holds a seed sequence, and that holds one of `_numpy_entropies`, as do all that it has spawned.
+    Asking who refers to them writes to no other object, so the fork goes on sharing their memory.
+    """
+    _forget_unused_entropies()
+    if not _numpy_entropies:
+        return
+    numpy: Any = sys.modules["numpy.random"]
+    sequences = [each for each in gc.get_referrers(*_numpy_entropies) if isinstance(each, numpy.SeedSequence)]
+    renewed = {old: int.from_bytes(hashlib.sha256(f"{seed} {old}".encode()).digest()) for old in _numpy_entropies}
+    for sequence in sequences:
+        sequence.__init__(**{**sequence.state, "entropy": renewed[sequence.entropy]})
+    _numpy_entropies[:] = renewed.values()
+    for generator in gc.get_referrers(*sequences):
+        if isinstance(generator, numpy.BitGenerator):
+            generator.state = type(generator)(generator.seed_seq).state
 
 
 def _watch_numpy(numpy: Any) -> None:
-    make = numpy.default_rng
+    draw, draws = numpy.bit_generator.randbits, itertools.count(1)
 
-    @functools.wraps(make)
-    def default_rng(seed: Any = None) -> Any:
-        generator = make(seed)
-        if seed is None:
-            serial = next(_numpy_serials)
-            if serial % _PRUNE_EVERY == 0:
-                for other in list(_unseeded_in_numpy):
-                    if sys.getrefcount(_unseeded_in_numpy[other]) == 2:  # The table's, and the argument.
-                        del _unseeded_in_numpy[other]
-            _unseeded_in_numpy[serial] = generator.bit_generator
-        return generator
+    def randbits(size: int) -> int:
+        if next(draws) % _PRUNE_EVERY == 0:
+            _forget_unused_entropies()
+        _numpy_entropies.append(draw(size))
+        return _numpy_entropies[-1]
 
-    default_rng.__module__ = numpy.__name__  # Where pickle looks for it.
-    numpy.default_rng = default_rng
+    numpy.bit_generator.randbits = randbits
+
+
+def _forget_unused_entropies() -> None:
+    _numpy_entropies.append(int.from_bytes(bytes(range(1, 17))))  # Its count is that of one which only the list holds.
+    counts = list(map(sys.getrefcount, _numpy_entropies))
+    _numpy_entropies[:] = [each for each, count in zip(_numpy_entropies, counts, strict=True) if count > counts[-1]]
 
 
 def _seed(self: random.Random, a: Any = None, version: int = 2) -> None:

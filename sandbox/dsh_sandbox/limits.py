@@ -42,6 +42,21 @@ def limit_descriptors() -> None:
     _lower(resource.RLIMIT_NOFILE, MAX_DESCRIPTORS)
 
 
+def forbid_shared_memory() -> None:
+    """For the template. A mapping that is shared and could be written would join all of its children."""
+    if sys.platform != "linux":
+        return
+    with open("/proc/self/smaps") as mappings:
+        for line in mappings:
+            name, *fields = line.split(maxsplit=5)
+            if not name.endswith(":"):
+                mapped = fields[-1].strip()
+            elif name == "VmFlags:" and "sh" in line.split():
+                raise RuntimeError(
+                    f"a preloaded module has mapped {mapped} as shared memory, which all programs would share"
+                )
+
+
 def forbid_core_dumps() -> None:
     _lower(resource.RLIMIT_CORE, 0)
 

@@ -69,6 +69,8 @@ def _prepare(control: socket.socket, settings: Settings) -> tuple[child.Inherita
     entropy.install()
     threads.install()
     library, is_native = _load(control, settings)
+    if settings["preload"] and settings["confinement"] == "kernel":
+        limits.forbid_shared_memory()
     threads.forbid()
     loop.install()
     sqlite.install()

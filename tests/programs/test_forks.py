@@ -126,11 +126,13 @@ async def test_a_live_fork_and_a_replayed_one_give_the_same_results_under_one_se
         import random, uuid, sqlite3, numpy as np
         class Thing: pass
         things, own, rng, seeded = {Thing() for _ in range(5)}, random.Random(), np.random.default_rng(), np.random.default_rng(1)
+        others = [np.random.RandomState(), np.random.Generator(np.random.PCG64()), *rng.spawn(1)]
         db = sqlite3.connect(":memory:")
         db.execute("select random()"), random.random(), await tools.read(key="a")
     """  # noqa: E501
     draw = """
         draws = [random.random(), own.random(), uuid.uuid4(), np.random.rand(), rng.random(), db.execute("select random()").fetchone()[0]]
+        draws += [each.random() for each in (*others, *rng.spawn(1))]
         return draws, [seeded.random(), [id(each) for each in things | {Thing()}], asyncio.current_task().get_name()]
     """  # noqa: E501
     runs, replayed = [], []
@@ -256,6 +258,31 @@ async def test_a_copy_that_does_not_report_is_killed(as_user, misbehaviour, monk
             assert await value(fork, "return n") == 1
         agent.close()
         await until(lambda: len(children()) == before + 2)
+
+
+async def test_a_copy_that_is_slow_to_report_outlives_the_failure_of_another_sessions():
+    before = len(children())
+    async with open_raw() as lab:
+        slow, failing = (lab.root.agent(name, session=True) for name in ("slow", "failing"))
+        sleep = "__import__('dsh_sandbox.clocks').clocks.REAL['sleep'](1.5)"
+        await value(slow, f"{RAW}Kernel.copy_process = lambda self: not clone() and [{sleep}, report()]")
+        await value(
+            failing, f"{RAW}Kernel.copy_process = lambda self: [report() if clone() else time.sleep(999)] is None"
+        )
+
+        async def fork_slowly():
+            assert await is_live_copy(await slow.session.fork("b"), slow)
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(fork_slowly)
+            await until(lambda: len(children()) >= before + 2 + 3)
+            await failing.session.fork("c")
+
+
+async def test_a_preloaded_module_cannot_give_programs_memory_to_share(module):
+    async with open_lab(preload=[module("import mmap\nboard = mmap.mmap(-1, 10)")]) as lab:
+        result = await run(lab.root, "1")
+    assert (kind_of(result), "as shared memory" in result.text) == ("sandbox-unavailable", True)
 
 
 HOST = """
