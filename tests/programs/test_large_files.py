@@ -311,3 +311,15 @@ async def test_parts_use_up_a_programs_calls(root):
         for last in ("await tools.echo()", "file.seek(2**24)\nfile.read(1)"):
             result = await bench.run(f"file = open('data/big', 'rb')\nfile.read(1)\n{last}")
             assert "at most 2 tool calls" in result.text
+
+
+@shared
+async def test_a_part_that_was_read_ahead_is_not_served_after_another_call(bench, scope, root):
+    @bench.tool()
+    async def meddle() -> None:
+        (root / "data/big").write_bytes(BIG.replace(b" ", b"_"))
+
+    code = "open('data/big', 'rb').read(2**23 + 999)\nawait tools.meddle()\nfile = open('data/big', 'rb')\n"
+    assert await bench.value(f"{code}file.seek(2**24 + 999)\nreturn b' ' in file.read(200)") is False
+    parts = [each["arguments"].get("part") for each in bench.logged("tool/ptc-dispatch")]
+    assert parts == [0, 0, 1, 2, None, 0, 2]

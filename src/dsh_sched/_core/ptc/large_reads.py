@@ -34,7 +34,29 @@ def reading_through(scope: Any, call_id: str, execute: Execute) -> Iterator[None
         _reader.reset(token)
 
 
-async def read_part(path: str, part: int, number: int) -> Answer:
+class PartReader:
+    """For one program. While a child that reads in order works on one part, the host reads the next."""
+
+    def __init__(self) -> None:
+        self._last: tuple[str, int, int] | None = None  # Its path, its number, and which of the program's calls it was.
+        self._is_in_order = False
+        self._ahead: Answer | None = None
+
+    async def read(self, path: str, part: int, call_number: int) -> Answer:
+        """What was read ahead serves only the very next call, as any other might change the file."""
+        self._is_in_order = self._last == (path, part - 1, call_number - 1)
+        self._last, ahead, self._ahead = (path, part, call_number), self._ahead, None
+        return ahead if ahead is not None and self._is_in_order else await _read_part(path, part, str(call_number))
+
+    async def read_ahead(self, answer: Answer) -> None:
+        """Call it once the answer to the last read has gone."""
+        succeeded, value = answer
+        if self._last is not None and self._is_in_order and succeeded and value.get("next_part"):
+            path, part, call_number = self._last
+            self._ahead = await _read_part(path, part + 1, f"{call_number}-next")
+
+
+async def _read_part(path: str, part: int, label: str) -> Answer:
     reader = _reader.get()
     tool = reader and reader[0].get("read_file")
     if not (reader and tool and tool.read_only):  # No other may be run again, unrecorded.
@@ -42,7 +64,7 @@ async def read_part(path: str, part: int, number: int) -> Answer:
     _, call_id, execute = reader
     # It is a peek, since the file counted as seen when it was opened, and a replay sees nothing new.
     arguments = {"path": path, "encoding": "base64", "part": part, "peek": True}
-    result = await execute(ToolCall(f"{call_id}:part:{number}", "read_file", arguments))
+    result = await execute(ToolCall(f"{call_id}:part:{label}", "read_file", arguments))
     if result.error is None:
         return True, result.value
     return False, (result.error.info and result.error.info.code, result.error.message)

@@ -39,7 +39,7 @@ from .frames import (
     Unfinished,
     Waiting,
 )
-from .large_reads import digest_of_answer, read_part
+from .large_reads import PartReader, digest_of_answer
 from .long_frames import LongFrame
 from .outcome import Outcome, is_survivable
 from .polling import Poller
@@ -114,6 +114,7 @@ class Program:
         self._printed: list[str] = []
         self._pictures: list[ImageBlock] = []
         self._unfinished = ""
+        self._parts = PartReader()
         self._files = ChangedFiles()
         self._is_listening = False  # Whether it waits for bytes, with every frame so far dealt with.
         self._is_first_wait = process.is_ready
@@ -299,13 +300,14 @@ class Program:
 
     async def _answer_with_part(self, request: Requested) -> bool:
         """False if this is a replay, and the part is not the one that the program had."""
-        answer = await read_part(request.path, request.offset, self._parser.calls_made)
+        answer = await self._parts.read(request.path, request.offset, self._parser.calls_made)
         if self._recording is not None:
             digest = await off_loop(self._host.sandbox.backend, lambda: digest_of_answer(answer))
             if not self._recording.takes_part(request.path, request.offset, digest):
                 return False
         self._connection.unsent += host_frame(0, *answer)
         await self._connection.write_all()
+        await self._parts.read_ahead(answer)
         return True
 
     def _note(self, frame: Frame, sub_calls: SubCalls | None) -> None:
