@@ -338,3 +338,27 @@ async def test_a_workbook_that_stays_open_from_one_program_to_the_next_loses_not
     assert (tmp_path / "book.xlsx").read_text() == "the old one"
     code = "pd.DataFrame({'n': [7]}).to_excel(writer)\nwriter.close()\nreturn pd.read_excel('book.xlsx').n"
     assert (await agent.execute(program(code))).value["result"] == [7]
+
+
+@pytest.mark.parametrize(
+    ("write", "read"),
+    [
+        ("writer = h5py.File('a', 'w')\nwriter['n'] = [7]", "h5py.File('a')['n'][:]"),
+        (
+            "table = pa.table({'n': [7]})\nwriter = pq.ParquetWriter('a', table.schema)\nwriter.write_table(table)",
+            "pq.read_table('a')['n'].to_pylist()",
+        ),
+    ],
+    ids=["HDF5", "Parquet"],
+)
+@shared
+async def test_a_file_that_a_package_has_not_closed_is_finished_or_else_not_stored(bench, tmp_path, write, read):
+    (tmp_path / "a").write_text("old")
+    for definition in workspace_tools(tmp_path, write=True, files=True):
+        bench.scope.register(definition)
+    imports = "import h5py, pyarrow as pa, pyarrow.parquet as pq\n"
+    result = await bench.run(f"{imports}{write}\npa.kept_for_good = writer")
+    assert (kind_of(result), (tmp_path / "a").read_text()) == ("exception", "old")
+    assert "still has it open; close it" in result.text
+    await bench.value(f"{imports}{write}")
+    assert await bench.value(f"{imports}return {read}") == [7]

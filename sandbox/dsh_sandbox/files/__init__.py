@@ -107,11 +107,16 @@ def finish(is_program: Callable[[str], bool], *, failed: bool, tell: Callable[[s
 
     for bring in BEFORE_STORING:
         bring()
+    if tell is None and not failed and any(map(_is_unfinished, workspace.drafts)):
+        _finalize_variables()
     kept = [] if tell is None or workspace.is_first_version() else _keep_open(tell, failed=failed)
     drafts = [draft for draft in workspace.drafts if draft not in kept]
     if failed:
         workspace.drafts.clear()
     for draft in drafts:
+        if not failed and _is_unfinished(draft):
+            workspace.drafts.remove(draft)
+            notes.append(f"{draft.path} was not written, as a package still has it open; close it, or use `with`.")
         _close_with_users(draft.outermost())
         draft.is_open = False
         with contextlib.suppress(OSError):
@@ -128,6 +133,18 @@ def finish(is_program: Callable[[str], bool], *, failed: bool, tell: Callable[[s
     workspace.reset()
     workspace.drafts += kept
     return "\n".join(notes[:20])
+
+
+def _is_unfinished(draft: Draft) -> bool:
+    return draft.is_foreign and draft.is_open and draft.is_changed and not draft.appends
+
+
+def _finalize_variables() -> None:
+    """As CPython does when it exits. A writer such as ``h5py.File`` then writes its last bytes, and closes its file."""
+    names = vars(sys.modules["__main__"])
+    for name in [name for name in reversed(names) if not name.startswith("__")]:
+        names.pop(name, None)
+    gc.collect()
 
 
 def _keep_open(tell: Callable[[str], None], *, failed: bool) -> list[Draft]:

@@ -42,6 +42,7 @@ class Draft(Content):
         self.is_interrupted = False
         self.is_refused = False  # Whether a part of it has failed, after which it takes no more.
         self.is_text = False
+        self.is_foreign = False  # Whether compiled code opened it, and so may hold a part of it until it closes it.
         self.is_inherited = False  # Whether an earlier program of the session left it open.
         self.layers: list[Any] = []  # Kept alive, or the collector might close them before the one above has flushed.
         self.outermost: Callable[[], Any] = lambda: None

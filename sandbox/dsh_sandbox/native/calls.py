@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from ..files import handles
+from ..files.drafts import Draft
 from ..files.handles import RawFile
 from ..files.place import Content, failure
 
@@ -111,6 +112,8 @@ def _open(folder: int, address: int, flags: int, mode: int, *_: int) -> int:
         number = handles.hold(RawFile(Content(), flags | os.O_DIRECTORY))
     file = handles.raw_file(number)
     file.name = posixpath.abspath(path)
+    if isinstance(file.content, Draft):
+        file.content.is_foreign = True
     _opened[file.content] = _Opened(file.name)
     return number
 
