@@ -15,6 +15,7 @@ from .template import Child, Template
 SPARES = 2
 MAX_NESTING = 8
 START_SECONDS = 60.0
+_SECONDS_FOR_A_PRELOAD = 10.0  # Added for each, as a score of packages can take minutes on a busy machine.
 _TIDY_DELAY_SECONDS = 0.002  # Long enough for a result to reach its caller first.
 
 _nesting = contextvars.ContextVar("dsh_sched.program_nesting", default=0)
@@ -84,11 +85,12 @@ class Sandbox:
         """A child that has run nothing. The caller must `retire` it."""
         template = self._live_template()
         if not template.started.is_set():
-            with self.backend.cancel_scope(deadline=self.backend.now() + START_SECONDS) as patience:
+            seconds = START_SECONDS + _SECONDS_FOR_A_PRELOAD * len(self.config.preload)
+            with self.backend.cancel_scope(deadline=self.backend.now() + seconds) as patience:
                 await template.started.wait()
             if patience.cancelled_caught:
                 template.kill()
-                raise SandboxUnavailable(f"the sandbox did not start within {START_SECONDS:g} s")
+                raise SandboxUnavailable(f"the sandbox did not start within {seconds:g} s")
         if not template.alive:
             raise SandboxUnavailable(f"the sandbox did not start: {template.error or 'its process ended'}")
         try:
