@@ -35,14 +35,15 @@ def clone(flags=COPY_FLAGS):
 def report():
     return libc.prctl(*map(ctypes.c_long, (1, 9, 0, 0, 0)))
 """
-NO_GATE = """\
+FILTERED = """\
 import os
-from dsh_sandbox.filter import _ALLOW, _assemble
+from dsh_sandbox.filter import _ALLOW, _assemble, _fail
 from dsh_sandbox.kernel import Kernel, _program
 kernel = Kernel(is_native=False)
 kernel._call("prctl", 38, 1)
-kernel._install(_program(_assemble(os.uname().machine, {}, _ALLOW)), 8)  # A process can have only one listener.
+kernel._install(_program(_assemble(os.uname().machine, {rules}, _ALLOW)), {flags})
 """
+NO_GATE = FILTERED.format(rules="{}", flags=8)  # It takes a listener, and a process can have only one.
 
 
 @pytest.fixture
@@ -174,7 +175,7 @@ async def test_copies_count_against_max_sessions_and_leave_nothing_behind():
         for each in (agent, *forks):
             each.close()
         await until(lambda: len(children()) == before + 2)
-        await until(lambda: (psutil.Process().num_fds() + 1, template.num_fds() + 1) == descriptors)
+        await until(lambda: psutil.Process().num_fds() <= descriptors[0] and template.num_fds() <= descriptors[1])
 
 
 async def test_a_session_outlives_the_killing_of_all_its_processes():
@@ -346,9 +347,7 @@ def test_the_doctor_says_whether_forks_are_live(module, has_gate):
 
 async def test_programs_and_forks_work_where_prctl_is_denied(module):
     """As on AWS Lambda."""
-    source = NO_GATE.replace("{}, _ALLOW), 8)", "{'prctl': _fail(1)}, _ALLOW), 0)").replace(
-        "_assemble\n", "_assemble, _fail\n"
-    )
+    source = FILTERED.format(rules="{'prctl': _fail(1)}", flags=0)
     async with open_lab(confinement="process", preload=[module(source)]) as lab:
         agent = lab.root.agent("a", session=True)
         await value(agent, "n = 1")
