@@ -1,9 +1,10 @@
 """What listing and answering cost in a large store, beside a small one.
 
-    python -m benchmarks.store_scale [--runs 100000] [sqlite] [postgres]
+    python -m benchmarks.store_scale [--runs 100000] [--copy] [sqlite] [postgres]
 
 An agent has ten runs, and a tenant ten agents. Half of the runs have finished, three in ten wait for an approval, and
 two in ten have their answer. Each is a copy of a run that the runtime made, written through the store's own methods.
+With ``--copy``, PostgreSQL is given the same rows by ``COPY``, without their entries, which takes far less time.
 The two stores are measured in turns, through a runtime, so that both meet the same noise.
 """
 
@@ -20,10 +21,11 @@ import time
 from tests.postgres_server import PostgresServer
 
 from dsh_sched import Ask, ToolCall, aio, tool
+from dsh_sched._core.stores.database import Address, ItemRow, with_checksum
 from dsh_sched.store import IndexChange, MemoryStore, open_store
 
 SMALL = 1000
-ROUNDS = 100
+ROUNDS = 50
 
 
 @tool
@@ -50,7 +52,6 @@ async def model_run():
 
 
 def fill(store, count, model):
-    """Returns the ids that wait."""
     entries, summary, item, answer = model
     agents = count // 10
 
@@ -65,15 +66,43 @@ def fill(store, count, model):
 
     with concurrent.futures.ThreadPoolExecutor(16) as threads:
         list(threads.map(add, range(count)))
-    return [f"p-{number}" for number in range(count) if number // agents in (1, 5, 9)]
 
 
-async def measure(label, targets, large):
+def fill_by_copy(url, count, model):
+    import psycopg
+
+    _, summary, item, answer = model
+    agents, now, records, items = count // 10, time.time(), [], []
+    for number in range(count):
+        agent, turn, at = number % agents, number // agents, now - count + number
+        address = Address.of(json.dumps(["run", f"tenant-{agent // 10}", f"chat-{agent}"]), f"turn-{turn}")
+        records.append((*address, "suspended" if turn % 2 else "finished", with_checksum(summary)))
+        row = ItemRow.of(item._replace(id=f"p-{number}", asked_at=at, shown=item.shown if turn % 2 else b""))
+        answered = (answer, at, at - 1e10) if turn in (3, 7) else (None, None, None)
+        items.append((address.key, address.place, *row[:-1], 2 * (turn in (1, 5, 9)), turn % 2, *answered))
+    tables = {
+        "dsh_sched_records (key, scope_key, scope, name, place, state, summary)": records,
+        "dsh_sched_items (key, place, id_key, id, shown, asked_at, expires_at, listed, is_open, answer, answered_at,"
+        " due)": items,
+    }
+    with psycopg.connect(url) as connection:
+        for table, rows in tables.items():
+            with connection.cursor().copy(f"COPY {table} FROM STDIN") as copy:
+                for row in rows:
+                    copy.write_row(row)
+
+
+async def measure(label, targets, large, *, copies=False):
     model, sides = await model_run(), []
     async with contextlib.AsyncExitStack() as stack:
         for target, count in zip(targets, (SMALL, large), strict=True):
             store = stack.enter_context(open_store(target))
-            waiting = random.Random(1).sample(fill(store, count, model), 2 * ROUNDS)
+            if copies:
+                fill_by_copy(target, count, model)
+            else:
+                fill(store, count, model)
+            unanswered = [f"p-{number}" for number in range(count) if number // (count // 10) in (1, 5, 9)]
+            waiting = random.Random(1).sample(unanswered, ROUNDS)
             runtime = await stack.enter_async_context(aio.open_runtime(store=store))
             sides.append((runtime, runtime.agent("tenant-3"), waiting))
         middle = {runtime: (await runtime.inbox(limit=150))[-1] for runtime, _, _ in sides}
@@ -103,6 +132,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stores", nargs="*", default=["sqlite", "postgres"])
     parser.add_argument("--runs", type=int, default=100_000)
+    parser.add_argument("--copy", action="store_true")
     args = parser.parse_args()
     if "sqlite" in args.stores:
         with tempfile.TemporaryDirectory() as folder:
@@ -110,7 +140,7 @@ def main():
     if "postgres" in args.stores:
         # Filling would take too long with a sync for each run. Of what is measured, only an answer would have one.
         with PostgresServer(fsync=False) as server:
-            asyncio.run(measure("PostgreSQL", [server.new_url(), server.new_url()], args.runs))
+            asyncio.run(measure("PostgreSQL", [server.new_url(), server.new_url()], args.runs, copies=args.copy))
 
 
 if __name__ == "__main__":

@@ -257,6 +257,8 @@ class StoreGate:
         """The requests to ask for and the tickets that leave, or `None` if the thread is to end."""
         with self._changed:
             self._changed.wait_for(lambda: self._has_news or self._is_closed, pause)
+            if self._leaving:  # A call often follows at once, and then one exchange serves both.
+                self._changed.wait_for(lambda: self._waiting or self._is_closed, _SHORTEST_POLL)
             self._has_news = False
             if self._is_closed or not (self._waiting or self._entered):
                 self._thread = None
