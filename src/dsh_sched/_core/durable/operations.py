@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import TypeVar, get_args
 
 from ..pipeline.scope_state import ScopeState
+from ..stores.index import store_scope
 from ..stores.interface import AnswerConflictError, RunStore
 from ..values.pending import Pending
 from .answers import Answer, Resolve, WrongAnswerError, answer_to_bytes, check_answer, check_value, is_answer
 from .fingerprints import digest_of
 from .history import History
 from .listing import RunInfo, RunState, info_in_summary, info_of, pending_of
-from .records import store_scope
 from .runs import Runs, check_run_id, no_such_run
 
 _T = TypeVar("_T")

@@ -1,15 +1,8 @@
-"""What the records of runs and of sessions have in common: their place in a store, their versions, and their size."""
-
-import json
+"""What the records of runs and of sessions have in common: their versions and their size."""
 
 from ..stores.interface import StoreError
 
 MAX_RECORD_BYTES = 256 * 2**20
-
-
-def store_scope(kind: str, path: tuple[str, ...]) -> str:
-    """The scope, in a store, of an agent's records of one kind."""
-    return json.dumps([kind, *path])
 
 
 def check_version(owner: str, version: object, newest: int) -> None:

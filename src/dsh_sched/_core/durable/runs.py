@@ -18,7 +18,7 @@ from ..scheduler.lifetime import Drivers
 from ..scheduler.rules import Rules
 from ..scheduler.snapshots import paired, take_snapshots
 from ..scheduler.suspending import SuspendingCollector
-from ..stores.index import StoredAnswer
+from ..stores.index import StoredAnswer, store_scope
 from ..stores.interface import RunBusyError, RunHold, RunStore, has_method
 from ..values.json import KeptText
 from ..values.pending import Pending
@@ -27,7 +27,6 @@ from .fingerprints import digest_of
 from .history import History, Question
 from .ledgers import NestedLedger, RunLedger
 from .listing import info_in_summary
-from .records import store_scope
 from .replay import BodyReplay
 from .run import Run, answered_otherwise, conflict
 

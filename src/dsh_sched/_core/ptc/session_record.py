@@ -13,7 +13,8 @@ from dsh_sandbox.wire import decoded, encoded
 
 from ..backends.interface import Backend
 from ..backends.threads import off_loop
-from ..durable.records import MAX_RECORD_BYTES, check_version, damaged, store_scope
+from ..durable.records import MAX_RECORD_BYTES, check_version, damaged
+from ..stores.index import store_scope
 from ..stores.interface import RunBusyError, RunFencedError, RunHold, RunStore, StoreError
 from .deployment import Deployment
 from .session_steps import SessionStep, first_version_base, read_steps

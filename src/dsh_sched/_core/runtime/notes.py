@@ -22,10 +22,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from ..durable.records import store_scope
 from ..durable.run import Run
 from ..pipeline.call import Call
 from ..stores.holding import holding
+from ..stores.index import store_scope
 from ..stores.interface import RunStore
 
 Note: TypeAlias = Any  # JSON, or ``None`` where there is no note.
