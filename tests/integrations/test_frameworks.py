@@ -174,6 +174,20 @@ async def test_a_call_beneath_a_resumable_tool_pauses_the_turn(framework, tmp_pa
         assert ((await driver.resume({"h": True})).answers, ledger.effects) == ({"h": "paid 2"}, ["add 1", "pay 2"])
 
 
+@pytest.mark.parametrize("framework", [CreateAgent, PydanticAI])
+async def test_a_new_message_aborts_the_paused_turn_though_the_model_calls_nothing(framework, tmp_path):
+    async with restarted(Ledger(), tmp_path) as runtime:
+        driver = framework(runtime, [[call("p", "pay", n=1)]], tmp_path)
+        await driver.run()
+        driver.script = []
+        await (
+            driver.run()
+            if framework is CreateAgent
+            else driver.go("no", message_history=driver.result.all_messages()[:1])
+        )
+        assert ([run.state for run in await runtime.runs()], await runtime.inbox()) == (["aborted"], [])
+
+
 async def test_conversations_with_the_same_call_ids_share_nothing(framework, tmp_path):
     ledger = Ledger()
     async with restarted(ledger, tmp_path) as runtime:

@@ -26,7 +26,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.types import Command, Send, interrupt
+from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 from dsh_sched.integrations.langchain import ToolNode, from_langchain
 
@@ -518,3 +518,20 @@ async def test_each_call_beneath_a_resumable_tool_gets_its_own_replies(framework
     runtime.register(from_langchain(ask))
     questions, answers = await converse(framework(runtime, [[call("h", "helper")]], tmp_path))
     assert (questions, answers) == (["x 1", "x 2", "y 1", "y 2"], {"h": "X 1, X 2; Y 1, Y 2"})
+
+
+async def test_a_node_that_is_retried_repeats_nothing_though_the_graph_has_no_checkpointer(runtime):
+    @our_tool
+    async def flaky() -> str:
+        ledger.effects.append("try")
+        if ledger.effects.count("try") == 1:
+            raise ConnectionError
+        return "through"
+
+    ledger = Ledger().install(runtime)
+    runtime.register(flaky)
+    runtime.propagate(ConnectionError)
+    graph = StateGraph(MessagesState).add_node(ToolNode(runtime), retry_policy=RetryPolicy(0, jitter=False))
+    reply = AIMessage("", tool_calls=[call("a", "add", n=1), call("f", "flaky"), call("p", "pay", n=2)])
+    done = await graph.add_edge(START, "tools").compile().ainvoke({"messages": [reply]})
+    assert (ledger.effects, "no checkpointer" in done["messages"][-1].text) == (["add 1", "try", "try"], True)

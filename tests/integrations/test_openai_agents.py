@@ -6,7 +6,7 @@ import weakref
 import anyio
 import pytest
 
-from dsh_sched import ImageBlock, Resolve, TextBlock, ToolRunContext, UserMessage, Wait, tool
+from dsh_sched import Ask, ImageBlock, Resolve, TextBlock, ToolRunContext, UserMessage, Wait, tool
 from dsh_sched.aio import open_runtime
 from integrations.framework_kit import AgentsSDK, Ledger, call, picture, program
 
@@ -233,3 +233,14 @@ async def test_a_call_that_waits_once_it_is_invoked_goes_on_from_a_saved_state_o
         await runtime.answer(item.id, Resolve("the report"))
         outcome = await driver.resume({})
     assert ("the report" if is_approved else "its result will not come") in outcome.answers["e"]
+
+
+@pytest.mark.parametrize("always", [False, True])
+async def test_approving_a_call_that_only_waited_behind_another_grants_no_later_question(runtime, tmp_path, always):
+    ledger = Ledger().install(runtime)
+    runtime.guard(lambda execution: Ask("after a payment") if execution.name == "add" and ledger.effects else None)
+    script = [[call("p", "pay", n=1), call("a", "add", n=2)], *[[call("b", "add", n=3)]] * always]
+    driver = AgentsSDK(runtime, script, tmp_path)
+    await driver.run()
+    answers = (await driver.resume({}, always=always)).answers
+    assert ("nobody could be asked" in answers["a"], ledger.effects) == (True, ["pay 1"])

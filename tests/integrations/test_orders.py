@@ -129,6 +129,8 @@ async def in_agents_sdk(turn, scope, folder):
     outcome = await driver.run()
     while outcome.is_paused:
         outcome = await driver.resume({})
+    # Behind a call that the SDK holds, policy is asked too late for the SDK to pause.
+    turn.fates |= {id: "refuse" for id, answer in outcome.answers.items() if "nobody could be asked" in answer}
     return outcome
 
 

@@ -406,3 +406,17 @@ async def test_the_words_of_a_tool_exception_reach_the_model(ours):
         raise ToolException("closed on Sundays")
 
     assert (await replies(ours(native), call("a", "native")))[0].text == "Error: closed on Sundays"
+
+
+async def test_a_validation_error_of_the_bodys_own_is_masked(ours):
+    class Settings(pydantic.BaseModel):
+        url: str
+
+        @pydantic.field_validator("url")
+        @classmethod
+        def refuse(cls, url):
+            raise ValueError(f"cannot reach {url}")
+
+    node = ours(StructuredTool.from_function(lambda: Settings(url="hunter2"), name="connect", description="."))
+    (reply,) = await replies(node, call("a", "connect"))
+    assert ("reference" in reply.text, "hunter2" in reply.text) == (True, False)

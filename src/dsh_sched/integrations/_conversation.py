@@ -176,6 +176,12 @@ class TurnNote:
         return await in_thread(edit)
 
 
+async def end_abandoned_turns(scope: Scope, conversation: str, lane: str | None, epoch: str | None) -> None:
+    """For a new message of the user's, to which the model may reply with no call at all."""
+    with contextlib.suppress(RunBusyError):  # The next turn tries again.
+        await TurnNote(scope, Identity(turn_id="", conversation=conversation, lane=lane, epoch=epoch)).find()
+
+
 def _read(data: bytes) -> list[OpenTurn]:
     note = json.loads(data)
     if note["version"] > _VERSION:

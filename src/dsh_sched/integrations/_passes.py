@@ -181,7 +181,8 @@ class Pass:
     def _take_waiting(self, arrival: Arrival, pending: Sequence[Pending]) -> None:
         assert self._record is not None
         if arrival.raised is not None and all(item.kind != "input" for item in pending):  # Else it stood for a `Wait`.
-            return self._gathering.answer(arrival, arrival.raised)
+            state = State.HELD if self._gathering.is_whole else State.RUNNING  # Only a task can try it again.
+            return self._gathering.answer(arrival, arrival.raised, state)
         if self._must_restart and not pending:  # What it waits behind may just have been answered.
             return self._take_back(arrival)
         answers = self._passes.answerer.answers_instead_of_waiting(arrival, pending)

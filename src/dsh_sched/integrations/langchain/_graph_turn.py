@@ -19,12 +19,13 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import Runtime
 from langgraph.types import Interrupt
 
-from ... import Activity, Pending, Scope, ToolExecution, ToolExecutionResult, ToolExecutionToken
+from ... import Activity, Pending, Reject, Scope, ToolExecution, ToolExecutionResult, ToolExecutionToken
 from ..._core.stores.holding import holding
 from ...aio import BlockingScope
 from ...store import RunStore
 from .._conversation import Identity, TurnNote, digest
 from .._frameworks import AnyScope, add_once, in_thread, read_answers
+from .._gathering import Arrival
 from .._sending import Showing
 from .._turn import Turn, turn_in
 from ._pauses import Replies, ToolPauses, current_pauses, interrupt_id
@@ -34,6 +35,7 @@ _CANNOT_PAUSE = (
     "a tool called interrupt(), but this turn cannot pause: resuming it would run its other calls again. Open the "
     'runtime with a store, such as store="runs.db", and run the graph with a checkpointer and a thread_id'
 )
+_NO_CHECKPOINTER = "nobody could be asked, as a graph with no checkpointer cannot pause"
 _NOT_SAVED = (
     'this graph does not save each step, as with durability="exit" or a subgraph with checkpointer=False. After a '
     "crash or a pause its model would be asked again and its calls repeated, so none was started. Let it save each "
@@ -62,7 +64,8 @@ class GraphTurn(Turn):
         self, scope: AnyScope, runtime: Runtime[Any], task: Task | None, message: AIMessage | None, path: object
     ) -> None:
         self.runtime = runtime
-        self.task = task if task is not None and task.can_resume and scope.store is not None else None
+        may_run_again = task is not None and (task.can_resume or task.may_be_retried)
+        self.task = task if may_run_again and scope.store is not None else None
         self.state: Any = None
         self.messages_key = "messages"
         self.kept: dict[str, Any] = {}
@@ -78,7 +81,7 @@ class GraphTurn(Turn):
     def _identify(self, task: Task, message: AIMessage | None, path: object) -> Identity:
         info = self.runtime.execution_info
         assert info is not None
-        if not task.saves_each_step:
+        if task.can_resume and not task.saves_each_step:
             raise ValueError(_NOT_SAVED)
         node = info.checkpoint_ns.rpartition(":")[0]
         namespace = hashlib.sha256((node if path is None else info.checkpoint_ns).encode()).hexdigest()[:12]
@@ -96,10 +99,10 @@ class GraphTurn(Turn):
         self._is_reply_ours = bool(named or ours)
         return Identity(
             turn_id=turn_id,
-            conversation=f"langgraph/{info.thread_id}",
+            conversation=f"langgraph/{info.thread_id}" if task.can_resume else None,
             keys=keys,
             sought=keys,
-            epoch=task.outermost_checkpoint_id,
+            epoch=task.outermost_checkpoint_id if task.can_resume else None,
             was_paused=bool(ours or self._replies.asked),
         )
 
@@ -129,10 +132,15 @@ class GraphTurn(Turn):
         given = read_answers(self._reply) if isinstance(self._reply, dict) else {}
         return {item.id: given[item.id] for item in pending if item.id in given}
 
+    def answers_instead_of_waiting(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
+        """A turn that is durable only for the sake of its node's retries cannot pause."""
+        unanswerable = () if self.task is not None and self.task.can_resume else pending
+        return {item.id: "fail" if item.kind == "unknown" else Reject(_NO_CHECKPOINTER) for item in unanswerable}
+
     def enter(self, task: Task | None) -> ToolPauses | None:
         """Call this in a task's own context, before it runs its calls."""
         pauses = None
-        if self.note is not None and task is not None:
+        if self.note is not None and task is not None and task.can_resume:
             pauses = ToolPauses(task, ensure_config()["configurable"]["checkpoint_ns"], self._replies)
         current_pauses.set(pauses)
         return pauses

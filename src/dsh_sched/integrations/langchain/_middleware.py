@@ -23,7 +23,8 @@ from langgraph.types import Command
 
 from ... import Scope, ToolCall, ToolExecution, ToolExecutionResult
 from ...providers._names import real_name, wire_name
-from .._frameworks import AnyScope, add_once, inner, scope_chooser
+from .._conversation import end_abandoned_turns
+from .._frameworks import AnyScope, add_once, inner, loop_of, on_loop, scope_chooser
 from .._gathering import State, Waiting
 from .._sending import offered_tools, prompt_of, read_call
 from .._turn import turn_in
@@ -63,12 +64,18 @@ class Middleware(AgentMiddleware[AgentState[Any], Any, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        return handler(self._with_tools(request, blocking(self._scope_for(request.runtime))))
+        scope = blocking(self._scope_for(request.runtime))
+        if ending := _ending_of_abandoned_turns(request, scope):
+            scope.call(lambda scope: ending())
+        return handler(self._with_tools(request, scope))
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
-        return await handler(self._with_tools(request, self._scope_for(request.runtime)))
+        scope = self._scope_for(request.runtime)
+        if ending := _ending_of_abandoned_turns(request, scope):
+            await on_loop(loop_of(scope), ending)
+        return await handler(self._with_tools(request, scope))
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _Output]) -> _Output:
         stand_in = self._stand_in(request, blocking)
@@ -162,6 +169,16 @@ class Middleware(AgentMiddleware[AgentState[Any], Any, Any]):
         content = system.content
         longer = f"{content}\n\n{prompt}" if isinstance(content, str) else [*content, {"type": "text", "text": prompt}]
         return request.override(system_message=system.model_copy(update={"content": longer}))
+
+
+def _ending_of_abandoned_turns(request: ModelRequest[Any], scope: AnyScope) -> Callable[[], Awaitable[None]] | None:
+    """What to await if the model is about to answer a new message of the user's."""
+    info, is_new = request.runtime.execution_info, request.messages and isinstance(request.messages[-1], HumanMessage)
+    task = Task.of(ensure_config()) if scope.store is not None and is_new else None
+    if info is None or task is None or not task.can_resume:
+        return None
+    conversation = f"langgraph/{info.thread_id}"
+    return functools.partial(end_abandoned_turns, inner(scope), conversation, None, task.outermost_checkpoint_id)
 
 
 def _with_fitting_format(request: ModelRequest[Any], scope: Scope) -> tuple[ModelRequest[Any], list[dict[str, Any]]]:

@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command, Interrupt
 
 _T = TypeVar("_T")
@@ -70,6 +71,10 @@ class Task:
         return any(loop.checkpointer is not None for loop in self._loops)
 
     @property
+    def may_be_retried(self) -> bool:
+        return bool(self._task.retry_policy)
+
+    @property
     def saves_each_step(self) -> bool:
         return all(loop.checkpointer is not None and loop.durability != "exit" for loop in self._saving_loops())
 
@@ -79,8 +84,7 @@ class Task:
 
     @property
     def serializer(self) -> SerializerProtocol:
-        serializer: SerializerProtocol = self._saving_loops()[-1].checkpointer.serde
-        return serializer
+        return self._saving_loops()[-1].checkpointer.serde if self.can_resume else JsonPlusSerializer()
 
     async def wait_for_checkpoints(self) -> None:
         """Raises what the checkpointer has raised. This may be awaited on any loop."""

@@ -120,9 +120,12 @@ class LangChainBody:
             return dataclasses.replace(command, graph=None)
         if not isinstance(error, pydantic.ValidationError):
             raise ToolError(str(error)) from error
+        schema = self._tool.get_input_schema()
+        if error.title != (getattr(schema, "model_config", {}).get("title") or schema.__name__):
+            raise error  # The body has raised it, about something other than the model's arguments.
         # Its own text shows the input, which has the injected state in it.
         faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-        raise ToolError(faults, code="INVALID_ARGS" if error.title == self._tool.name else None) from error
+        raise ToolError(faults, code="INVALID_ARGS") from error
 
     def _value(self, output: Any, ctx: ToolRunContext) -> Any:
         turn = _graph_turn()

@@ -23,7 +23,18 @@ from .._turn import Turn
 
 _CANNOT_ASK = "nobody could be asked, as this agent cannot pause here. Make this call again, directly"
 _CANNOT_WAIT = "it has started, but this agent cannot pause here, so its result will not come"
-_PAUSE = "dsh-sched pause"
+_PAUSE, _REASONS = "dsh-sched pause", "dsh-sched reasons"
+# Stands for the pending id of a call that the user's own approval has paused, before policy could be asked.
+THE_CALL_ITSELF = "*"
+
+
+def _read_note(context: RunContextWrapper[Any], name: str) -> Any:
+    return json.loads(context.get_rejection_message(name, name) or "null")
+
+
+def _write_note(context: RunContextWrapper[Any], name: str, value: object) -> None:
+    item = ToolApprovalItem(agent=Agent(name=name), raw_item={"name": name})
+    context.reject_tool(item, always_reject=True, rejection_message=json.dumps(value))
 
 
 def invocations_of(context: RunContextWrapper[Any]) -> Mapping[str, Any]:
@@ -47,14 +58,12 @@ class Pause:
 
     @classmethod
     def read(cls, context: RunContextWrapper[Any]) -> "Pause | None":
-        fields = json.loads(context.get_rejection_message(_PAUSE, _PAUSE) or "null")
+        fields = _read_note(context, _PAUSE)
         return None if fields is None else cls(**fields)
 
     @staticmethod
     def write(context: RunContextWrapper[Any], pause: "Pause | None") -> None:
-        item = ToolApprovalItem(agent=Agent(name=_PAUSE), raw_item={"name": _PAUSE})
-        words = json.dumps(None if pause is None else attrs.asdict(pause))
-        context.reject_tool(item, always_reject=True, rejection_message=words)
+        _write_note(context, _PAUSE, None if pause is None else attrs.asdict(pause))
 
     def waiting(self, context: RunContextWrapper[Any]) -> dict[str, bool]:
         """The calls that are neither rejected nor answered, and whether each is approved."""
@@ -98,6 +107,7 @@ class RunnerTurn(Turn):
         self.pause = pause or Pause(new_id, is_recorded=False)
         self.calls: dict[str, Started] = {}
         self.gated: set[str] = set()
+        self._reasons: list[Any] = _read_note(context, _REASONS) or []  # Each tool and reason that has been approved.
         self.showing = Showing(is_openai=True)
         self.agent_loop = asyncio.get_running_loop()
         # The SDK names no conversation. An agent that has a session is one, as a waiting program keeps out all others.
@@ -132,12 +142,20 @@ class RunnerTurn(Turn):
     def save_pause(self, context: RunContextWrapper[Any]) -> None:
         self.pause.is_recorded |= self.note is not None and bool(self.note.entry.runs)
         Pause.write(context, self.pause)
+        if self._reasons:
+            _write_note(context, _REASONS, self._reasons)
 
     def answers_brought(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
+        if arrival.call_id in self.pause.calls.keys() - self.pause.written.keys():  # Version 0.1 has paused it.
+            self.pause.shown[arrival.call_id] = [item.id for item in pending]
         return self.answers_instead_of_waiting(arrival, pending)
 
     def answers_instead_of_waiting(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
-        """The SDK can pause only before a call, and shows only that call. An approval of it answers one question."""
+        """The SDK pauses only before a call, and shows only that. An approval answers the question it paused with.
+
+        A call that only waited behind another had none. A tool that is always approved is never asked about again, so
+        that approval covers the reasons that have been approved for it.
+        """
         call, shown = self.calls[arrival.call_id], self.pause.shown.setdefault(arrival.call_id, [])
         is_saved = arrival.call_id in self.pause.calls  # Whether the user has a state from which it can be resumed.
         answers: dict[str, Any] = {}
@@ -148,8 +166,11 @@ class RunnerTurn(Turn):
             elif item.kind != "approval":
                 if not (call.may_pause or is_saved):
                     answers[item.id] = Reject(_CANNOT_WAIT)
-            elif is_own and call.is_approved and shown in ([], [item.id]):
+            elif is_own and call.is_approved and shown in ([THE_CALL_ITSELF], [item.id]):
                 answers[item.id], shown[:] = "allowed-once", [item.id]
+                self._reasons.append([item.name, item.reason])
+            elif is_own and call.is_approved and not is_saved and [item.name, item.reason] in self._reasons:
+                answers[item.id] = "allowed-once"
             elif not (is_own and call.may_pause):
                 answers[item.id] = Reject(_CANNOT_ASK)
         return answers

@@ -37,7 +37,7 @@ from .._frameworks import RUN_CODE, AnyScope, add_once, checked_scope, inner, on
 from .._gathering import State, Waiting
 from .._sending import offered_tools, read_call
 from .._turn import turn_in
-from ._runner_turn import Pause, RunnerTurn, Started, invocations_of
+from ._runner_turn import THE_CALL_ITSELF, Pause, RunnerTurn, Started, invocations_of
 
 _CONCLUDES_TURN = "concludes_turn"
 _BEHIND_A_PAUSE = "Error: the call did not run, as an earlier one waits for approval; call it again"
@@ -196,6 +196,7 @@ class _Adapter:
         turn, call = started.turn, read_call(started.turn.scope, call_id, tool.real_name, arguments)
         turn.mark(call_id, State.COMING, call)
         if await ask_user():
+            turn.pause.shown[call_id] = [THE_CALL_ITSELF]
             await turn.leave(call_id, State.HELD)
         else:
             has_hooks = getattr(self._agents.get(id(invocations_of(context))), "hooks", None) is not None

@@ -41,7 +41,8 @@ from ... import (
     validate_json_schema_value,
 )
 from ...providers._names import wire_name
-from .._frameworks import RUN_CODE, AnyScope, add_once, inner, on_loop, scope_chooser
+from .._conversation import end_abandoned_turns
+from .._frameworks import RUN_CODE, AnyScope, add_once, inner, loop_of, on_loop, scope_chooser
 from .._gathering import State, Waiting
 from .._sending import Showing, offered_tools, prompt_of, read_call
 from .._turn import turn_in
@@ -88,6 +89,7 @@ class Toolset(AbstractToolset[_Deps], Generic[_Deps]):
         if step is None:
             step = _steps[key] = _Step(scope, ctx)
             await step.end_last_turn()
+            await step.end_abandoned_turns()
         return {
             sent["name"]: self._tool(
                 ctx, sent["name"], sent["description"], sent["parameters"], _Expect(step, sent["name"])
@@ -159,6 +161,7 @@ class _Run:
 
     usage: object
     resumed: AgentTurn | None = None
+    has_begun: bool = False
     request: Request | None = None
     last_turn: AgentTurn | None = None
 
@@ -216,6 +219,16 @@ class _Step:
             is_recorded = turn.note is not None and bool(turn.note.entry.runs)
             if "denied" in outcomes or (is_recorded and self._ctx.prompt is None):  # Else the user has moved on.
                 self._run.resumed = turn
+
+    async def end_abandoned_turns(self) -> None:
+        """This is for the first step of a run that has a new prompt, and resumes nothing."""
+        ctx, scope = self._ctx, inner(self.scope)
+        is_first, self._run.has_begun = not self._run.has_begun, True
+        responses = [message for message in ctx.messages if isinstance(message, ModelResponse)]
+        may_resume = responses and responses[-1].tool_calls and not _outcomes_of_last_turn(ctx.messages, ctx.run_id)
+        if is_first and scope.store is not None and ctx.prompt is not None and not may_resume:
+            names = f"pydantic-ai/{ctx.conversation_id}", None if ctx.agent is None else ctx.agent.name, ctx.run_id
+            await on_loop(loop_of(self.scope), lambda: end_abandoned_turns(scope, *names))
 
     async def _number_in_request(self, turn: AgentTurn, ctx: RunContext[Any]) -> None:
         run = self._run
