@@ -32,8 +32,6 @@ def documented(way, scenario):
     page = (pathlib.Path(__file__).parents[2] / "docs" / "frameworks.md").read_text()
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in page.splitlines() if line.startswith("|")]
     by_title = {row[0]: row for row in rows}
-    if way.name not in by_title[""]:
-        pytest.skip(f"the scenario has passed, but the manual's table has no column for {way.name}")
     return by_title[scenario.title][by_title[""].index(way.name)].split(" / ")
 
 
