@@ -79,6 +79,7 @@ async def test_redaction_holds_in_every_part_and_keeps_the_file_from_being_repla
     tail = "file = open('data/big', 'rb')\nfile.seek(-10, 2)\nprint(file.read())\n"
     result = await bench.run(f"{tail}open('data/big', 'w').close()")
     assert "12345" not in result.text
+    assert "b'*********\\n'" in result.text
     assert "policy hid a part" in result.text
 
 

@@ -90,6 +90,7 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
         part: Annotated[int, Meta(ge=0, le=2**20)] = 0,
         peek: bool = False,
         skip_large: bool = False,
+        is_open: bool = False,
     ) -> FileContent:
         """Read a file, or some of its lines.
 
@@ -101,6 +102,7 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
             part: With `base64`, which 8 MiB of a larger file to read.
             peek: The read is only for a copy, and does not count as seeing the file.
             skip_large: With `base64`, give only the details of a file over 32 MiB, and `truncated`.
+            is_open: With `peek`, the part is of a file that was opened to be read, and is not for a copy.
         """
         if encoding == "base64" and (offset, limit) != (1, None):
             raise ToolArgsError("invalid arguments: base64 has no lines; leave out offset and limit")
@@ -115,7 +117,8 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
                 content, version, is_screened = _read_part(root, name, part, skip_large)
             else:
                 content, version, is_screened = _read_text(root, name, encoding, offset, limit)
-        if peek and (is_screened or (skip_large and content["truncated"] and _has_screened_part(root, name))):
+        is_unread = skip_large and content["truncated"]
+        if peek and not is_open and (is_screened or (is_unread and _has_screened_part(root, name))):
             raise _cannot_copy(name)
         seen.note_read(
             name, version, is_whole=_span(context.arguments, content) == (1, None), peek=peek, is_screened=is_screened
@@ -128,7 +131,8 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
             return
         seen, value = Seen(workspace, execution), read.value
         # A program is given the value, and a model the content, to which a policy may have added.
-        if execution.arguments.get("peek") and not result.is_error and result.value["text"] != value["text"]:
+        is_for_copy = execution.arguments.get("peek") and not execution.arguments.get("is_open")
+        if is_for_copy and not result.is_error and result.value["text"] != value["text"]:
             raise _cannot_copy(value["path"])
         if result.is_error or result.value["text"] != value["text"]:
             seen.retract(value["path"], is_withheld=not execution.signal.aborted)

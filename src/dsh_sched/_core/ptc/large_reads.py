@@ -63,7 +63,7 @@ async def _read_part(path: str, part: int, label: str) -> Answer:
         return False, ("UNKNOWN_TOOL", "this agent has no read_file that is read-only")
     _, call_id, execute = reader
     # It is a peek, since the file counted as seen when it was opened, and a replay sees nothing new.
-    arguments = {"path": path, "encoding": "base64", "part": part, "peek": True}
+    arguments = {"path": path, "encoding": "base64", "part": part, "peek": True, "is_open": True}
     result = await execute(ToolCall(f"{call_id}:part:{label}", "read_file", arguments))
     if result.error is None:
         return True, result.value
