@@ -158,6 +158,35 @@ async def test_a_worker_that_cannot_rebuild_a_session_leaves_it_whole(deploy):
     assert numbers(bank) == [1]
 
 
+@pytest.mark.parametrize(
+    ("limit", "first", "other", "n"),
+    [("memory_mb", 512, 64, "200000000"), ("memory_mb", 64, 512, "-1"), ("max_sub_calls", 9, 8, "200000000")],
+)
+async def test_a_session_is_not_rebuilt_under_a_limit_that_could_change_what_it_caught(limit, first, other, n):
+    bank = Bank()
+    async with open_clerk(bank, **{limit: first}) as clerk:
+        analyst = clerk.agent("analyst", session="s")
+        await result_of(analyst, "def size():\n  try: return len(bytes(200_000_000))\n  except Exception: return -1")
+        await result_of(analyst, "n = size()")
+    async with open_clerk(bank, **{limit: other}) as clerk:
+        result = await result_of(clerk.agent("analyst", session="s"), "await tools.parallel(n=n)")
+    assert (result.is_error, bank.effects) == (True, [])
+    assert result.error.info.code == "SESSION_UNAVAILABLE"
+    assert f"{limit} was {first} and is {other}" in result.text
+    async with open_clerk(bank, **{limit: first}) as clerk:
+        assert (await result_of(clerk.agent("analyst", session="s"), "return n")).text == n
+
+
+async def test_a_session_that_could_catch_no_lack_of_memory_goes_on_with_more():
+    bank = Bank()
+    async with open_clerk(bank, memory_mb=64) as clerk:
+        await result_of(clerk.agent("analyst", session="s"), "try: n = int('x')\nexcept ValueError: n = 1")
+    for code in ("try: n += 1\nexcept Exception: pass", "return n"):
+        async with open_clerk(bank) as clerk:
+            result = await result_of(clerk.agent("analyst", session="s"), code)
+    assert result.text == "2"
+
+
 async def test_the_model_is_told_of_a_program_that_now_raises_at_an_earlier_line(deploy):
     bank = Bank()
     async with deploy(bank, 0) as clerk:

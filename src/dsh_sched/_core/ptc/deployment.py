@@ -1,5 +1,6 @@
 """What a program ran on. It is stored with a record, so that a worker that cannot replay it can say what differs."""
 
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -20,6 +21,10 @@ _LIMITS = (
     "max_sub_calls",
     "confinement",
 )
+# A program can catch an overrun of these, and go on with other variables and the same recorded calls.
+_CATCHABLE_LIMITS = ("memory_mb", "max_sub_calls")
+# The ways to survive a lack of memory. A failed write of a file reports one as an OSError.
+_CATCHES_MEMORY_ERROR = re.compile(r"except\s*:|[Ee]xception|(Memory|OS|IO)Error|finally|exit__")
 _MAX_DIFFERENCES = 12
 _FAILURES = {
     "diverged": "went another way",
@@ -40,6 +45,23 @@ def deployment_of(config: SandboxConfig, packages: Mapping[str, str]) -> Deploym
         **{name: getattr(config, name) for name in _LIMITS},
         **{f"the package {name}": version for name, version in packages.items()},
     }
+
+
+def may_catch_memory_error(source: str) -> bool:
+    """Judged by its words, so it is also true of many a program that cannot."""
+    return _CATCHES_MEMORY_ERROR.search(source) is not None
+
+
+def why_limits_forbid_replay(then: Deployment, now: Deployment, *, may_have_caught: bool) -> str | None:
+    """Why a replay could leave other variables unnoticed, as the rest of a sentence whose subject is the program.
+
+    Under a lower limit it may catch an overrun that it never met. With more memory it may miss one that it caught.
+    """
+    for name in _CATCHABLE_LIMITS:
+        was = then.get(name)
+        if isinstance(was, int) and (now[name] < was or (now[name] > was and name == "memory_mb" and may_have_caught)):
+            return f"could leave other variables under this worker's limits: {name} was {was} and is {now[name]}."
+    return None
 
 
 def why_not_replayed(failure: Failed, then: Deployment | None, now: Deployment) -> str:

@@ -10,7 +10,14 @@ from dsh_sandbox.wire import LENGTH, Step, decoded
 
 from ..backends.threads import off_loop
 from ..pipeline.execution import ToolRunContext
-from .deployment import FILE_ACCESS, CannotReplay, Deployment, why_not_replayed
+from .deployment import (
+    FILE_ACCESS,
+    CannotReplay,
+    Deployment,
+    may_catch_memory_error,
+    why_limits_forbid_replay,
+    why_not_replayed,
+)
 from .durable import DurableProgram
 from .frames import Failed
 from .outcome import Outcome, is_survivable
@@ -41,6 +48,7 @@ class SessionChild:
         self._host = host
         self._process = process
         self._programs_applied = 0
+        self._may_catch = False  # Whether any program so far has code that could catch a lack of memory.
 
     def deployment(self, access: str) -> Deployment:
         return deployment_in(self._process, access)
@@ -57,6 +65,7 @@ class SessionChild:
             read = functools.partial(_read, step)
             head, recording = await off_loop(self._host.sandbox.backend, read) if step.size > LARGE_BYTES else read()
             was_given = (step.deployment or {}).get(FILE_ACCESS, access)
+            self._check_limits(head["code"], step.deployment or {}, self.deployment(was_given))
             outcome = self._count(await self._finish(self._program(head["code"], recording, None, slot, was_given)))
             replays.cpu_ms += (outcome.figures or {}).get("cpuMs") or 0
             if not self.is_alive or (kind_of(outcome) == "exception") != (head["ending"] == "exception"):
@@ -95,6 +104,7 @@ class SessionChild:
             return None
         copy = SessionChild(self._host, process)
         copy.steps_applied, copy._programs_applied = self.steps_applied, self._programs_applied
+        copy._may_catch = self._may_catch
         copy.replay_ms = copy.replay_ms_at_copy = self.replay_ms
         return copy
 
@@ -103,11 +113,19 @@ class SessionChild:
             self.is_alive = False
             self._process.kill()
 
+    def _check_limits(self, source: str, then: Deployment, now: Deployment) -> None:
+        """Before the replay of a program, which may also call the functions of earlier ones."""
+        why = why_limits_forbid_replay(then, now, may_have_caught=self._may_catch or may_catch_memory_error(source))
+        if why is not None:
+            self.kill()
+            raise CannotReplay(f"the session cannot be rebuilt here: <program {self._programs_applied + 1}> {why}")
+
     def _program(
         self, source: str, recording: Recording, durable: DurableProgram | None, slot: Slot, access: str
     ) -> Program:
         self.steps_applied += 1
         self._programs_applied += 1
+        self._may_catch = self._may_catch or may_catch_memory_error(source)
         step = Step(source=source, place=self._programs_applied)
         return Program(self._host, slot, self._process, step, access, recording, durable)
 
