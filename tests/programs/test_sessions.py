@@ -370,6 +370,21 @@ async def test_the_host_sets_and_resets_variables_and_the_model_starts_fresh():
             await agent.session.set(n=1)
 
 
+@pytest.mark.parametrize("code", ["while True: pass", "await tools.hold()"])
+async def test_a_fresh_program_that_is_undone_does_not_claim_that_the_variables_are_back(code):
+    async with open_lab(cpu_ms=300) as lab:
+        agent, abort = lab.root.agent("a", session=True), AbortSignal()
+        await value(agent, "n = 1")
+        async with agent.open_batch(signal=abort) as batch:
+            batch.submit(ToolCall("", "run_code", {"description": "d", "code": code, "fresh": True}))
+            if "hold" in code:
+                await lab.holding.wait()
+                abort.abort()
+        text = batch.results[0].text
+        assert (ROLLED_BACK in text, "The session has no variables" in text) == (False, True), text
+        assert "NameError" in (await run(agent, "n")).text
+
+
 async def test_only_a_sessions_prompt_and_schema_speak_of_what_is_kept():
     async with open_runtime(mode="ptc") as root:
         agent = root.agent("a", session=True)

@@ -46,7 +46,8 @@ from .slots import Slot, Slots
 
 _T = TypeVar("_T")
 
-ROLLED_BACK = "[The session's variables are as they were before this program. Its tool calls stand.]"
+_ROLLED_BACK = "[The session's variables are as they were before this program. Its tool calls stand.]"
+_LEFT_EMPTY = "[The session has no variables: fresh erased them, and this program left none. Its tool calls stand.]"
 _OUTPUT_CHANGED = (
     "[The session was rebuilt by running its programs again, with no tool run. This time {} printed, showed, "
     "returned or raised something else, so variables may differ from what you saw. Check those that matter.]"
@@ -63,6 +64,11 @@ _enclosing: contextvars.ContextVar[tuple["SessionState", ...]] = contextvars.Con
 )
 
 
+def _undoing_remark(draft: Draft) -> str:
+    """What the model is told of a program that was not added to its session."""
+    return _LEFT_EMPTY if draft.is_fresh else _ROLLED_BACK
+
+
 class Sessions:
     """The sessions of one runtime, and the cap on their children."""
 
@@ -70,7 +76,8 @@ class Sessions:
         self.host = host
         self.runs = runs
         self.by_layer: weakref.WeakKeyDictionary[Layer, SessionState] = weakref.WeakKeyDictionary()
-        self.cut_short: weakref.WeakSet[Call] = weakref.WeakSet()  # Programs that were stopped.
+        # The programs that were stopped, and what the model is to be told of each.
+        self.cut_short: weakref.WeakKeyDictionary[Call, str] = weakref.WeakKeyDictionary()
         self.cap = ProcessCap(host.sandbox.config.max_sessions)
         self._is_closed = False
         self._tasks = tasks
@@ -275,7 +282,7 @@ class SessionState:
             if fresh and (durable is None or durable.base is None):
                 await self._clear()
             await self._record.store_unstored()
-            draft = Draft(source, self._record.room)
+            draft = Draft(source, self._record.room, is_fresh=fresh)
             if durable is not None and durable.base is not None:
                 if not await self._record.is_at(durable.base):
                     return durable.outcome or await self._conclude(draft, Outcome(_HAS_CHANGED), None, durable)
@@ -301,7 +308,7 @@ class SessionState:
                 return await self._conclude(draft, *await self._with_child(run), durable)
             except self._backend.Cancelled:
                 if len(self._record.steps) <= steps_before:
-                    self._sessions.cut_short.add(call_of(context.token))
+                    self._sessions.cut_short[call_of(context.token)] = _undoing_remark(draft)
                 raise
             finally:
                 _enclosing.reset(token)
@@ -363,7 +370,7 @@ class SessionState:
             await self._record.append_program(step)
             return []
         await self._record.mark(None)
-        return [] if outcome.ending is _HAS_CHANGED else [ROLLED_BACK]
+        return [] if outcome.ending is _HAS_CHANGED else [_undoing_remark(draft)]
 
     def _with_replays(self, outcome: Outcome) -> Outcome:
         """Count what replays have cost since the last result, and tell the model of what went otherwise in them."""

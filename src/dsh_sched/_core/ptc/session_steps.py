@@ -57,7 +57,8 @@ class SessionStep(NamedTuple):
 class Draft:
     """The step of a program that is under way. It keeps no entries once they would not fit in ``room`` bytes."""
 
-    def __init__(self, source: str, room: int) -> None:
+    def __init__(self, source: str, room: int, *, is_fresh: bool = False) -> None:
+        self.is_fresh = is_fresh  # Whether the session was erased for this program.
         self._source = source
         self._room = room - len(source)
         self._chunks: list[bytes] = []

@@ -31,7 +31,7 @@ from .outcome import Outcome
 from .pool import SandboxUnavailable
 from .process import Process
 from .program import ATTEMPTS, Host, NeverStarted, Program, deployment_in
-from .session import ROLLED_BACK, Sessions, SessionState
+from .session import Sessions, SessionState
 from .shown_source import SourceMasker
 from .sub_calls import Attachments
 
@@ -95,8 +95,8 @@ def session_run_code_tool(sessions: Sessions, registry: Registry) -> ToolDefinit
 
     def tell_of_abort(execution: ToolExecution, result: ToolExecutionResult) -> list[ContentBlock] | None:
         """The pipeline words an abort, and knows nothing of sessions."""
-        was_cut_short = result.is_error and call_of(execution.token) in sessions.cut_short
-        return [*result.content, TextBlock(ROLLED_BACK)] if was_cut_short else None
+        remark = sessions.cut_short.get(call_of(execution.token)) if result.is_error else None
+        return None if remark is None else [*result.content, TextBlock(remark)]
 
     description = f"{_DESCRIPTION} Its variables, functions and imports are kept for the next program."
     return _run_code_definition(registry, description, {**_PARAMETERS, "fresh": _FRESH}, execute, tell_of_abort)
