@@ -1,6 +1,7 @@
 """A worker that differs from the one that made a record goes on rightly, or leaves the record for one that can."""
 
 import importlib
+import time
 from pathlib import Path
 
 import pytest
@@ -243,6 +244,20 @@ async def test_a_suspended_program_does_not_resume_on_a_session_that_only_ends_a
         await analyst.session.set(payee="Eve")
         await analyst.session.set(amount=5)
         assert (codes(await analyst.resume("r", allow(batch))), bank.effects) == (["REPLAY_DIVERGED"], [])
+
+
+async def test_a_session_can_be_purged_as_soon_as_its_agent_is_closed():
+    class Store(MemoryStore):
+        def hold(self, scope, name, *, create):
+            hold = super().hold(scope, name, create=create)
+            release = hold.release
+            hold.release = lambda: (time.sleep(0.2), release())  # As a store across a network is slow to.
+            return hold
+
+    async with open_clerk(Bank(Store())) as clerk:
+        with clerk.agent("analyst", session="s") as analyst:
+            await analyst.session.set(n=1)
+        assert await clerk.purge() == 1
 
 
 async def test_a_session_that_version_2_stored_goes_on():

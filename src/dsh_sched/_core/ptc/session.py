@@ -89,6 +89,13 @@ class Sessions:
         self._holders[place] = [*others, session]
         return others
 
+    async def finish_closing(self, path: tuple[str, ...]) -> None:
+        """Wait until the closed, idle sessions at this path and below have let go of their records."""
+        for place, holders in list(self._holders.items()):
+            if place.path[: len(path)] == path:
+                for holder in list(holders):
+                    await holder.dispose_if_closed()
+
     def dispose_soon(self, session: "SessionState") -> None:
         """From any thread."""
 
@@ -216,6 +223,11 @@ class SessionState:
             finally:
                 slot.give_up()
 
+    async def dispose_if_closed(self) -> None:
+        """One that has just been closed may not yet have let go. A program that is under way is not waited for."""
+        if self.is_closed and self.is_idle:
+            await self.dispose()
+
     def _check_usable(self) -> None:
         self._host.drivers.check_usable()
         if self.is_closed:
@@ -245,8 +257,7 @@ class SessionState:
         if self.is_closed:
             raise RunBusyError("the session's agent is closed")
         for holder in self._sessions.note_hold(self, self.place):
-            if holder.is_closed and holder.is_idle:  # It has just been closed, and may not yet have let go.
-                await holder.dispose()
+            await holder.dispose_if_closed()
         known = self._record.steps
         try:
             if must_read:

@@ -334,6 +334,7 @@ class Scope:
         With ``before``, a Unix time, it erases only what had ended or lain idle by then. Without it, one that is held
         raises `RunBusyError`, and nothing is erased.
         """
+        await self._services.sessions.finish_closing(self._scope_state.path)
         return await Operations(self._services.runs, self._scope_state).purge(before)
 
     async def abort_run(self, run_id: str) -> Batch:
