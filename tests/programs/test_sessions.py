@@ -385,6 +385,16 @@ async def test_a_fresh_program_that_is_undone_does_not_claim_that_the_variables_
         assert "NameError" in (await run(agent, "n")).text
 
 
+async def test_the_host_cannot_hide_a_name_that_programs_are_given():
+    async with open_lab() as lab:
+        agent = lab.root.agent("a", session=True)
+        for name in ("tools", "ToolCallError", "asyncio", "print", "display", "show_image", "exit", "quit"):
+            with pytest.raises(ValueError, match=f"'{name}' is given to every program"):
+                await agent.session.set(n=1, **{name: ["hammer"]})
+        assert await value(agent, "return (await tools.read(key='a'))['key']") == "a"
+        assert "NameError" in (await run(agent, "n")).text
+
+
 async def test_only_a_sessions_prompt_and_schema_speak_of_what_is_kept():
     async with open_runtime(mode="ptc") as root:
         agent = root.agent("a", session=True)

@@ -12,6 +12,8 @@ from ..values.results import ToolExecutionResult
 
 _Agent = TypeVar("_Agent")
 
+_GIVEN_NAMES = ("tools", "ToolCallError", "asyncio", "print", "display", "show_image", "exit", "quit")
+
 
 class Session(Generic[_Agent]):
     """The variables, functions and imports that an agent's programs share. Each method waits its turn among them.
@@ -34,6 +36,8 @@ class Session(Generic[_Agent]):
         for name in values:
             if not name.isidentifier() or iskeyword(name) or name.startswith("__"):
                 raise ValueError(f"{name!r} cannot be the name of a program's variable")
+            if name in _GIVEN_NAMES:
+                raise ValueError(f"{name!r} is given to every program, and a variable of that name would hide it")
         await self._state.set(values)
 
     async def get(self, name: str) -> Any:
