@@ -105,7 +105,7 @@ def test_questions_reach_the_terminal_when_the_calls_come_from_standard_input(on
         terminal = on_terminal("run", "-", *asking, stdin=calls)
     # The second "y" is typed ahead of the question about b, and so must not answer it.
     for name, keys in zip("abcd", ["y\ny\n", "\n", "what\nYES\n", "\x04"], strict=True):
-        terminal.expect(rf'"touch {name}"\nAllow shell\? \[y/N\] ')
+        terminal.expect(rf'"touch {name}"\n.*timeout_ms: 120000\nAllow shell\? \[y/N\] ')
         terminal.type(keys)
     assert terminal.finish() == 1
     assert sorted(path.name for path in pathlib.Path().glob("?")) == ["a", "c"]
