@@ -1,6 +1,5 @@
 """A fork, and the state kept for undoing, are copies of the live process. The gate holds with no language layer."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -78,7 +77,7 @@ def descriptors_of(pid):
 
 
 def living():
-    return [each for each in children() if each.status() != "zombie"]
+    return [each for each in children() if is_running(each)]
 
 
 @pytest.mark.loops
@@ -330,11 +329,6 @@ def test_no_copy_outlives_its_host(victims):
             host.kill()
             for each in filter(is_running, family):
                 each.kill()
-
-
-def is_running(each):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return each.is_running() and each.status() != "zombie"
 
 
 @pytest.mark.parametrize("has_gate", [True, False])

@@ -79,8 +79,14 @@ async def value(agent, code):
 
 
 def children():
-    """The template's."""
-    return [process for process in psutil.Process().children(recursive=True) if process.ppid() != os.getpid()]
+    """Returns the processes below the templates. None is asked for its parent, since any may end meanwhile."""
+    templates = psutil.Process().children()
+    return [process for process in psutil.Process().children(recursive=True) if process not in templates]
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != "zombie"
 
 
 async def until(condition):
@@ -493,7 +499,7 @@ async def test_a_session_outlives_the_killing_of_its_idle_process(victim):
         await agent.session.set(m=2)
         child = psutil.Process(await pid_of(agent))
         os.kill(child.pid if victim == "child" else child.ppid(), signal.SIGKILL)
-        await until(lambda: not child.is_running() or child.status() == "zombie")
+        await until(lambda: not is_running(child))
         assert await value(agent, "return n + m") == 3
 
 
