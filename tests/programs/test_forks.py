@@ -15,7 +15,7 @@ from dsh_sched._core.ptc import process
 from dsh_sched._core.ptc.config import WithoutLanguageLayer
 from programs.bench import kind_of, linux_only
 from programs.test_confinement import ATTEMPT, PROBES, targets, user  # noqa: F401
-from programs.test_sessions import ROLLED_BACK, children, open_lab, run, until, value
+from programs.test_sessions import ROLLED_BACK, children, is_running, open_lab, run, until, value
 
 pytestmark = linux_only
 
