@@ -106,6 +106,7 @@ def test_a_purge_that_is_unclear_or_meets_a_held_run_erases_nothing(ids, command
         ([], "say what to erase"),
         (["--agent", ""], "none of them empty"),
         (["--agent", "acme/"], "none of them empty"),
+        (["--agent", "acme", "--agent", "100%"], "give it once"),
         (["--before", "30"], "such as 30d"),
         (["--before", "2999-01-01"], "in the future"),
     ]:

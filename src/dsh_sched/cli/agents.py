@@ -12,8 +12,20 @@ from dsh_sched.store import RunStore
 _ESCAPES = {"%": "%25", "/": "%2F"}
 
 
+class _Once(argparse.Action):
+    """argparse would keep the last value alone, and a purge of two tenants would then spare the first."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: object, flag: str | None = None
+    ) -> None:
+        if getattr(args, self.dest):
+            raise argparse.ArgumentError(self, "give it once, and run the command again for another agent")
+        setattr(args, self.dest, value)
+
+
 def add_agent_flag(parser: "argparse._ActionsContainer", meaning: str) -> None:
-    parser.add_argument("--agent", metavar="PATH", type=_names, default=(), help=f"{meaning}, such as acme/chat-7")
+    meaning += ", such as acme/chat-7"
+    parser.add_argument("--agent", action=_Once, metavar="PATH", type=_names, default=(), help=meaning)
 
 
 def path_text(path: Sequence[str]) -> str:
