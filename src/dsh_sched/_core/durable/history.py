@@ -48,6 +48,7 @@ from .records import check_version, damaged
 from .results import Entry, result_from_json, result_of
 
 VERSION = 2
+_PENDING_FIELDS = attrs.fields_dict(Pending).keys()
 _UNKNOWN = "its body started, and the run stopped before the outcome was stored"
 
 
@@ -170,18 +171,24 @@ class History:
         return sorted(needed, key=lambda question: _numbers_of(question.past.entry["key"]))
 
     def pending(self, question: Question) -> Pending:
+        return pending_from(self.fields_of(question), self.path, self.run_id)
+
+    def fields_of(self, question: Question) -> dict[str, Any]:
+        """Those fields of its `Pending` that are not the run's own, as JSON."""
         past, entry = question.past, question.entry
-        shown = entry.get("shown", {"reason": _UNKNOWN if question.kind == "unknown" else entry.get("reason")})
-        return Pending(
-            *(question.id, question.kind, past.entry["callId"], past.entry["name"], freeze(past.shown_arguments())),
-            reason=shown["reason"],
-            run_id=self.run_id,
-            path=self.path,
-            asked_at=entry.get("time", self.header.get("time")),
-            expires_at=entry.get("expiresAt"),
-            display_reason=freeze(shown.get("displayReason")),
-            data=freeze(shown.get("data")),
-        )
+        shown = entry.get("shown") or {"reason": _UNKNOWN if question.kind == "unknown" else entry.get("reason")}
+        return {
+            "id": question.id,
+            "kind": question.kind,
+            "call_id": past.entry["callId"],
+            "name": past.entry["name"],
+            "arguments": past.shown_arguments(),
+            "reason": shown["reason"],
+            "asked_at": entry.get("time", self.header.get("time")),
+            "expires_at": entry.get("expiresAt"),
+            "display_reason": shown.get("displayReason"),
+            "data": shown.get("data"),
+        }
 
     def apply(self, entry: Entry) -> None:
         match entry["type"]:
@@ -259,10 +266,11 @@ class History:
                 past.block.is_needed = False
             case "ended":
                 past.ended = entry
-                self._end_all(past.children)
+                for child in past.children:
+                    self._end(child)
             case "committed":
                 past.committed = entry
-                self._end_all([past])
+                self._end(past)
                 self._uncommitted -= past.parent is None
             case other:
                 raise ValueError(other)
@@ -280,12 +288,12 @@ class History:
             past.wait.is_needed = False
         return past.wait
 
-    def _end_all(self, calls: list[CallPast]) -> None:
-        for past in calls:
-            if not past.is_over:
-                past.is_over = True
-                self._review(past)
-                self._end_all(past.children)
+    def _end(self, past: CallPast) -> None:
+        if not past.is_over:
+            past.is_over = True
+            self._review(past)
+            for child in past.children:
+                self._end(child)
 
     def _review(self, past: CallPast) -> None:
         if not past.questions:
@@ -300,6 +308,11 @@ class History:
             self.blocked.add(past)
         else:
             self.blocked.discard(past)
+
+
+def pending_from(fields: dict[str, Any], path: tuple[str, ...], run_id: str) -> Pending:
+    known = {name: freeze(value) for name, value in fields.items() if name in _PENDING_FIELDS}
+    return Pending(**{**known, "path": path, "run_id": run_id})
 
 
 def _numbers_of(key: str) -> list[int]:

@@ -11,9 +11,9 @@ import attrs
 
 from ..stores.index import AgentPath, IndexChange, Item, ListedRun, StoredState
 from ..stores.interface import RunSummary
-from ..values.json import freeze, to_ascii
+from ..values.json import to_ascii
 from ..values.pending import Pending
-from .history import VERSION, CallPast, History, Question
+from .history import VERSION, CallPast, History, Question, pending_from
 from .records import check_version, damaged
 
 RunState: TypeAlias = Literal["running", "ready", "suspended", "interrupted", "finished", "aborted"]
@@ -68,10 +68,10 @@ class Listing:
     def summary(self, state: StoredState, *, with_items: bool, is_last: bool) -> bytes:
         items: list[bytes] = []
         if with_items and is_last:
-            items = [to_ascii(self._fields(question)) for question in self._history.needed_questions()]
+            items = [to_ascii(self._history.fields_of(question)) for question in self._history.needed_questions()]
         elif with_items:
             questions = self._history.needed_questions(_MAX_PASSING_ITEMS)
-            self._briefs = {each: self._briefs.get(each) or _brief(self._fields(each)) for each in questions}
+            self._briefs = {each: self._briefs.get(each) or _brief(self._history.fields_of(each)) for each in questions}
             items = list(self._briefs.values())
         return b'{"version":%d,"state":"%s","pending":[%s]}' % (VERSION, state.encode(), b",".join(items))
 
@@ -106,18 +106,16 @@ class Listing:
 
     def _item(self, question: Question, listed: _Listed) -> Item:
         past, entry = question.past, question.entry
-        about = {"kind": question.kind, "name": past.entry["name"], "tool": past.entry["tool"]}
-        about["hasRun"] = past.start is not None
+        about = {"tool": past.entry["tool"], "hasRun": past.start is not None}
         if listed == "always":
-            shown = to_ascii({**self._fields(question), **about, "schema": entry.get("schema")})
+            shown = to_ascii({**self._history.fields_of(question), **about, "schema": entry.get("schema")})
+        elif listed == "unheld":
+            shown = _brief({**self._history.fields_of(question), **about})
         else:
-            shown = _brief({**self._fields(question), **about}) if listed == "unheld" else to_ascii(about)
+            shown = to_ascii({"kind": question.kind, "name": past.entry["name"], **about})
         return Item(
             question.id, shown, entry.get("time") or self._history.header["time"], entry.get("expiresAt"), listed
         )
-
-    def _fields(self, question: Question) -> dict[str, Any]:
-        return attrs.asdict(self._history.pending(question), recurse=False)
 
 
 def _brief(fields: dict[str, Any]) -> bytes:
@@ -128,7 +126,7 @@ def _brief(fields: dict[str, Any]) -> bytes:
 def pending_of(item: Item, path: AgentPath, run_id: str) -> Pending:
     try:
         fields = json.loads(item.shown) | {"asked_at": item.asked_at, "expires_at": item.expires_at}
-        return _pending(fields, path, run_id)
+        return pending_from(fields, path, run_id)
     except (ValueError, LookupError, TypeError):
         raise damaged(f"run {run_id!r}", "in a pending item") from None
 
@@ -142,14 +140,9 @@ def info_in_summary(stored: RunSummary, path: AgentPath) -> RunInfo:
     try:
         data = json.loads(stored.summary)
         check_version(f"run {stored.name!r}", data["version"], VERSION)
-        state, pending = data["state"], [_pending(fields, path, stored.name) for fields in data["pending"]]
+        state, pending = data["state"], [pending_from(fields, path, stored.name) for fields in data["pending"]]
     except (ValueError, LookupError, TypeError):
         raise damaged(f"run {stored.name!r}", "in its summary") from None
     if stored.is_held and state not in ("finished", "aborted"):  # Its calls in flight are in no doubt yet.
         return RunInfo(stored.name, "running", [item for item in pending if item.kind != "unknown"], path)
     return RunInfo(stored.name, state, pending, path)
-
-
-def _pending(fields: dict[str, Any], path: AgentPath, run_id: str) -> Pending:
-    known = {name: freeze(value) for name, value in fields.items() if name in attrs.fields_dict(Pending)}
-    return Pending(**{**known, "path": path, "run_id": run_id})

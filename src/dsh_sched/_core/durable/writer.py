@@ -42,6 +42,7 @@ class RecordWriter:
         self._next_write = next_write
         self._on_failure = on_failure
         self._error: BaseException | None = None
+        self._stored_size = self.size  # Of the entries that have left the buffer.
         self._unwritten: list[object] = []
         self._failed: tuple[Write, list[bytes]] | None = None
         self._appended = self._written = 0
@@ -111,7 +112,7 @@ class RecordWriter:
     def _take_buffer(self) -> tuple[Write, list[bytes]]:
         unwritten, self._unwritten = self._unwritten, []
         entries = to_ascii_each(unwritten)
-        self.size += sum(len(data) for data, entry in zip(entries, unwritten, strict=True) if data is not entry)
+        self.size = self._stored_size = self._stored_size + sum(map(len, entries))
         return self._next_write(), entries
 
     async def _write_buffer(self) -> BaseException | None:

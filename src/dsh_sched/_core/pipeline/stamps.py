@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 class Stamps:
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.new_id: Callable[[], str] = map(f"{os.urandom(8).hex()}-{{}}".format, itertools.count(1)).__next__
+        prefix = f"{os.urandom(8).hex()}-"
+        self.new_id: Callable[[], str] = map(prefix.__add__, map(str, itertools.count(1))).__next__
         self._clock = clock
         self._epoch = time.time() - clock()
 

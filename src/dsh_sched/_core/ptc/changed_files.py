@@ -30,6 +30,8 @@ class ChangedFiles:
         return {"files": {kind: self._paths(kind)[:_MAX_LISTED] for kind in KINDS}}
 
     def as_remarks(self) -> list[str]:
+        if not self._kinds:
+            return []
         sentences = []
         for kind in KINDS:
             paths = self._paths(kind)
@@ -38,7 +40,7 @@ class ChangedFiles:
                 names.append(f"and {len(paths) - _MAX_TOLD:,} more")
             if names:
                 sentences.append(f"{kind} {', '.join(names)}")
-        return [f"[Files: {'; '.join(sentences)}.]"] if sentences else []
+        return [f"[Files: {'; '.join(sentences)}.]"]
 
     def _paths(self, kind: str) -> list[str]:
         return sorted(path for path, each in self._kinds.items() if each == kind)

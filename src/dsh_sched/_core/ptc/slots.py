@@ -13,7 +13,7 @@ class Slots:
         self._backend = backend
         self._free = count
         self._arrivals = 0
-        self._held: collections.Counter[Hashable] = collections.Counter()
+        self._held: dict[Hashable, int] = {}  # No count is 0.
         self._lines: dict[Hashable, collections.OrderedDict[Slot, tuple[int, Event]]] = {}  # None is empty.
 
     async def take(self, tenant: Hashable = ()) -> "Slot":
@@ -35,12 +35,11 @@ class Slots:
     def count(self, tenant: Hashable, change: int) -> None:
         """The tenant holds so many slots more."""
         self._free -= change
-        self._held[tenant] += change
-        if not self._held[tenant]:
-            del self._held[tenant]
+        if held := self._held.pop(tenant, 0) + change:
+            self._held[tenant] = held
         if self._free > 0 and self._lines:
             heads = (next(iter(line.items())) for line in self._lines.values())
-            slot, (_, is_served) = min(heads, key=lambda head: (self._held[head[0].tenant], head[1][0]))
+            slot, (_, is_served) = min(heads, key=lambda head: (self._held.get(head[0].tenant, 0), head[1][0]))
             self._leave_line(slot)
             slot.take_back()
             is_served.set()

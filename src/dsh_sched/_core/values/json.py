@@ -71,17 +71,13 @@ def to_ascii(value: object) -> bytes:
     """Compact JSON in which lone surrogates, line separators and all else beyond ASCII are escaped."""
     if kept_texts and _holds_kept_text(value):
         return b"".join(_pieces_with_kept_texts(value))
-    try:
-        if (data := encoded(value)).isascii():
-            return data
-    except TypeError:  # The value holds a subclass of str.
-        pass
-    return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
+    return _encoded_as_ascii(value)
 
 
 def to_ascii_each(values: list[object]) -> list[bytes]:
     """Apply `to_ascii` to each value that is not bytes already."""
-    return [value if type(value) is bytes else to_ascii(value) for value in values]
+    encode = to_ascii if kept_texts else _encoded_as_ascii
+    return [value if type(value) is bytes else encode(value) for value in values]
 
 
 def to_ascii_line(value: object) -> bytes:
@@ -89,6 +85,15 @@ def to_ascii_line(value: object) -> bytes:
     if kept_texts and _holds_kept_text(value):
         return b"".join([*_pieces_with_kept_texts(value), b"\n"])
     return to_ascii(value) + b"\n"
+
+
+def _encoded_as_ascii(value: object) -> bytes:
+    try:
+        if (data := encoded(value)).isascii():
+            return data
+    except TypeError:  # The value holds a subclass of str.
+        pass
+    return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
 
 
 def _kept_ascii(value: object) -> bytes | None:
