@@ -5,12 +5,14 @@ Tests take the fixture ``postgres_url``, an empty schema, or ``postgres``, the s
 `PostgresServer` also makes a standby of another, and `Pooler` puts PgBouncer in front of one.
 """
 
+import contextlib
 import glob
 import importlib.util
 import itertools
 import os
 import pathlib
 import secrets
+import select
 import shutil
 import signal
 import socket
@@ -44,6 +46,33 @@ def free_port():
 
 # Neither PostgreSQL nor PgBouncer will run as root.
 _USER = {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
+
+
+class _Detached:
+    """A process that is no descendant of this one, since tests count those.
+
+    An orphaned shell waits for it, and holds a pipe open meanwhile.
+    """
+
+    def __init__(self, command, log, **options):
+        script = '("$@" >&2 & echo $!; wait) &'
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": log}
+        starter = subprocess.Popen(["sh", "-c", script, "sh", *command], **streams, **options)
+        starter.wait()
+        self._pipe = starter.stdout
+        self.pid = int(self._pipe.readline())
+
+    def has_ended(self):
+        watch = select.poll()
+        watch.register(self._pipe)
+        return bool(watch.poll(0))
+
+    def stop(self, number):
+        with self._pipe:
+            if not self.has_ended():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.pid, number)
+            self._pipe.read()
 
 
 class PostgresServer:
@@ -80,8 +109,8 @@ class PostgresServer:
             ]
             if self._primary:
                 options = ["-d", self._primary.url(), "--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
-            if self._spawn("pg_basebackup" if self._primary else "initdb", *options).wait():
-                raise RuntimeError(self.log())
+            command = [find_programs() / ("pg_basebackup" if self._primary else "initdb"), "-D", "data", *options]
+            subprocess.run(command, cwd=self._folder, stdout=subprocess.DEVNULL, check=True, **_USER)
             self.start()
         except BaseException:
             self.__exit__()
@@ -118,8 +147,9 @@ class PostgresServer:
             if is_first:
                 self.port = free_port()
             settings = ["--unix_socket_directories=", "--shared_buffers=32MB", f"--fsync={self._fsync}"]
-            settings.append("--autovacuum=off")  # The test kit would take its workers for leaked processes.
-            self._process = self._spawn("postgres", "-h", "127.0.0.1", "-p", str(self.port), *settings)
+            command = [find_programs() / "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), *settings]
+            with open(self._folder / "log", "ab") as log:
+                self._process = _Detached([*command, "--autovacuum=off"], log, cwd=self._folder, **_USER)
             if self._wait_until_ready():
                 return
             self.stop()
@@ -128,21 +158,13 @@ class PostgresServer:
     def stop(self):
         """Stop at once, as in a crash."""
         if self._process is not None:
-            self._process.send_signal(signal.SIGQUIT)
-            self._process.wait()
+            self._process.stop(signal.SIGQUIT)
             self._process = None
-
-    def _spawn(self, program, *arguments):
-        with open(self._folder / "log", "ab") as log:
-            command = [find_programs() / program, "-D", "data", *arguments]
-            return subprocess.Popen(
-                command, cwd=self._folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **_USER
-            )
 
     def _wait_until_ready(self):
         """By the server's own file, since whatever answers on the port may be another's."""
         deadline = time.monotonic() + 60
-        while self._process.poll() is None and time.monotonic() < deadline:
+        while not self._process.has_ended() and time.monotonic() < deadline:
             try:
                 words = (self._folder / "data" / "postmaster.pid").read_text().split()
             except FileNotFoundError:

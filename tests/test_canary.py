@@ -7,7 +7,6 @@ lifted, its secret must be found.
 import json
 import logging
 import subprocess
-import sys
 
 import mcp.shared._otel
 from mcp import MCPError
@@ -15,6 +14,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
+import warm
 from dsh_sched import SandboxConfig, ToolCall, ToolError, ToolRunContext, call_view, open_runtime, result_view, tool
 from dsh_sched.integrations.otel import instrument
 from dsh_sched.policies import permissions, show_errors
@@ -121,7 +121,7 @@ def requests(folder):
 
 
 def command(*arguments):
-    done = subprocess.run([sys.executable, "-m", "dsh_sched.cli", *map(str, arguments)], capture_output=True, text=True)
+    done = subprocess.run([*warm.dsh_sched(), *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -3,9 +3,10 @@
 import pathlib
 import re
 import subprocess
-import sys
 
 import pytest
+
+import warm
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,7 +22,8 @@ def snippets():
 @pytest.mark.parametrize(("code", "output"), list(snippets()))
 def test_a_snippet_does_what_its_page_says(code, output, tmp_path):
     (tmp_path / "snippet.py").write_text(code, encoding="utf-8")
-    done = subprocess.run([sys.executable, "snippet.py"], cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    command = [*warm.python(), "snippet.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     if output is not None:
         assert done.stdout.strip() == output.strip()

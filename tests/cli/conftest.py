@@ -13,7 +13,8 @@ import time
 
 import pytest
 
-COMMAND = [sys.executable, "-m", "dsh_sched.cli"]
+import warm
+
 PATIENCE = 120
 
 
@@ -43,7 +44,7 @@ def dsh(write):
 
     def dsh(*args, stdin="", **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "timeout": PATIENCE, **options}
-        done = subprocess.run([*COMMAND, *args], input=stdin, encoding="utf-8", start_new_session=True, **options)
+        done = subprocess.run([*warm.dsh_sched(), *args], input=stdin, encoding="utf-8", **options)
         assert "Traceback" not in done.stderr or "--verbose" in args, done.stderr
         return done
 
@@ -58,7 +59,7 @@ class Terminal:
         termios.tcsetwinsize(device, (50, 160))
         self.raw = b""
         self.process = subprocess.Popen(
-            [*COMMAND, *args],
+            [sys.executable, "-m", "dsh_sched.cli", *args],
             **{"stdin": device, "stdout": device, "stderr": device, **streams},
             env={**os.environ, "TERM": "xterm", "PYTHONUTF8": "1"},
             start_new_session=True,

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import warm
 from dsh_sched.log import read_log
 
 
@@ -206,8 +207,9 @@ def test_a_message_reaches_the_servers_of_both_config_forms(dsh, write):
         server.run()
     """
     write("server.py", server)
-    write("dsh.toml", f"[mcp.one]\ncommand = {sys.executable!r}\nargs = ['server.py']")
-    write("mcp.json", {"mcpServers": {"two": {"command": sys.executable, "args": ["server.py"]}}})
+    command, *args = [*warm.python(warm.MCP), "server.py"]
+    write("dsh.toml", f"[mcp.one]\ncommand = {command!r}\nargs = {args}")
+    write("mcp.json", {"mcpServers": {"two": {"command": command, "args": args}}})
     blocks = [{"type": "tool_use", "id": n, "name": f"{n}__add", "input": {"a": 1, "b": 2}} for n in ("one", "two")]
     message = write("m.json", {"role": "assistant", "content": blocks})
     done = dsh("run", message, "--json", "--config", "dsh.toml", "--mcp-config", "mcp.json")

@@ -7,7 +7,6 @@ import textwrap
 from pathlib import Path
 
 import anyio
-import psutil
 import pytest
 
 from dsh_sched import (
@@ -24,6 +23,7 @@ from dsh_sched import (
 from dsh_sched.store import MemoryStore, RunBusyError, StoreError
 from dsh_sched.workspace import workspace_tools
 from durable.durable_kit import Bank, SpiedStore, allow, codes, entries_of, store_with
+from processes import sandboxed
 
 HERE = Path(__file__).parent
 SESSIONS = '["session", "clerk", "analyst"]'
@@ -71,7 +71,7 @@ async def test_all_that_can_be_asked_is_asked_together_and_nothing_runs_twice():
     async with open_clerk(bank) as clerk:
         batch = await clerk.run_batch(program(code), run_id="r")
         with anyio.fail_after(30):  # Only the template and its spares are left.
-            while len(psutil.Process().children()[-1].children()) != 2:
+            while len(sandboxed()) != 2:
                 await anyio.sleep(0.01)
     assert (codes(batch), numbers(bank)) == (["SUSPENDED"], [1, 3])
     order, began = batch.pending[0].arguments["order"], batch.pending[1].arguments["began"]
@@ -175,15 +175,15 @@ async def test_a_replay_that_goes_another_way_runs_nothing_and_lists_what_did_ru
     bank = Bank()
     async with open_clerk(bank, cpu_ms=150) as clerk:
 
-        async def first_pid(arguments, context):
-            return str(max(child.pid for child in psutil.Process().children(recursive=True)))
+        async def pids(arguments, context):
+            return " ".join(str(child.pid) for child in sandboxed())
 
-        clerk.register(bank.tool("newest", first_pid))
-        code = f"{PID}newest = int(await tools.newest(note='n'))\nfirst = pid if pid <= newest else 0\n{astray}"
+        clerk.register(bank.tool("pids", pids))
+        code = f"{PID}first = pid if str(pid) in (await tools.pids(note='n')).split() else 0\n{astray}"
         batch = await clerk.run_batch(program(code), run_id="r")
         (result,) = (await clerk.resume("r", allow(batch))).results
         assert (result.error.info.code, bank.effects) == ("REPLAY_DIVERGED", [])
-        assert result.text.endswith('did run, and stand:\n- p:ptc:1 newest {"note":"n"}: succeeded')
+        assert result.text.endswith('did run, and stand:\n- p:ptc:1 pids {"note":"n"}: succeeded')
         assert [(run.state, run.pending) for run in await clerk.runs()] == [("finished", [])]
 
 

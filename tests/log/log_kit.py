@@ -3,12 +3,12 @@
 import contextlib
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import trio
 import trio.testing
 
+import warm
 from dsh_sched import Ask, Claims, Deny, ToolCall, ToolError, ToolRunContext, open_runtime, tool
 from dsh_sched.log import FileLog
 
@@ -196,4 +196,4 @@ async def write_delegation(path):
 
 
 def python(*arguments, **options):
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, encoding="utf-8", **options)
+    return subprocess.run([*warm.python(), *map(str, arguments)], capture_output=True, encoding="utf-8", **options)

@@ -127,7 +127,7 @@ trio.run(main)
 
 
 def test_a_file_that_cannot_grow_repairs_with_every_effect_recorded_as_started(tmp_path):
-    host = python("-B", "-c", FULL_DISK, cwd=tmp_path)
+    host = python("-c", f"import sys; sys.dont_write_bytecode = True{FULL_DISK}", cwd=tmp_path)
     assert (host.returncode, host.stderr) == (0, "")
     runs = list(map(json.loads, host.stdout.splitlines()))
     assert len(runs) == 12

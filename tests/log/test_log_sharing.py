@@ -36,7 +36,8 @@ def test_a_log_error_survives_pickling_and_copying():
 
 
 HOST = """
-import concurrent.futures, multiprocessing, os, sys, time, trio
+import concurrent.futures, multiprocessing, os, sys, time, trio, warnings
+warnings.simplefilter('ignore', DeprecationWarning)
 from dsh_sched import ToolCall, open_runtime, tool
 from dsh_sched.log import FileLog, LogError
 
@@ -56,7 +57,7 @@ async def serve(log, name="square"):
 
 
 def host(folder, code):
-    done = python("-W", "ignore::DeprecationWarning", "-c", HOST + code, cwd=folder)
+    done = python("-c", HOST + code, cwd=folder)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
 

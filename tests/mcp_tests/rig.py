@@ -11,6 +11,7 @@ from pathlib import Path
 import anyio
 import pytest
 
+import warm
 from dsh_sched import ToolCall, open_runtime
 from dsh_sched.mcp import ServerConfig, mount
 
@@ -64,19 +65,14 @@ def odd_server(answers):
 class Remote:
     """One fixture server. Over HTTP the test starts it; over stdio `mount` does.
 
-    It is forked by ``launcher``, unless its wire ends in ``-direct``, as a test of the process itself needs.
+    It starts warm, unless its wire ends in ``-direct``, as a test of the process itself needs.
     """
 
-    def __init__(self, folder, wire, launcher):
+    def __init__(self, folder, wire):
         self.folder = folder
         self.transport, self.era, *direct = wire.split("-")
-        self.args = [
-            *([] if direct else launcher),
-            str(HERE / "fixture_server.py"),
-            str(folder),
-            self.transport,
-            self.era,
-        ]
+        flags = [] if direct else warm.python(warm.MCP)[1:]
+        self.args = [*flags, str(HERE / "fixture_server.py"), str(folder), self.transport, self.era]
         self.port = 0
         self._process = None
         self.offer(spec("act"))

@@ -1,10 +1,11 @@
 """``serve`` links the files that a program has written, and the client can fetch those and no others."""
 
 import base64
-import sys
 
 import pytest
 from mcp import Client, MCPError, StdioServerParameters, stdio_client
+
+import warm
 
 CODE = """\
 open('a b.csv', 'w').write('n\\n1\\n')
@@ -20,7 +21,8 @@ async def test_a_result_links_its_files_which_are_read_under_policy(tmp_path, is
     for name in ("kept.txt", "other.txt"):
         (tmp_path / "root" / name).write_text("some")
     flags = ["--root", "root", "--write", "--files", "--config", "dsh.toml"]
-    command = StdioServerParameters(command=sys.executable, args=["-m", "dsh_sched.cli", "serve", *flags], cwd=tmp_path)
+    python, *arguments = [*warm.dsh_sched(warm.MCP), "serve", *flags]
+    command = StdioServerParameters(command=python, args=arguments, cwd=tmp_path)
     async with Client(stdio_client(command, errlog=None)) as client:
         result = await client.call_tool("run_code", {"code": CODE})
         links = {block.name: block for block in result.content if block.type == "resource_link"}

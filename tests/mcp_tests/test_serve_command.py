@@ -13,6 +13,7 @@ import pytest
 import trio
 from mcp import Client, StdioServerParameters, stdio_client
 
+import warm
 from dsh_sched import open_runtime
 from dsh_sched.mcp import ServerConfig, mount
 from mcp_tests.rig import PATIENT_MS, call, is_alive, json_lines, program, until
@@ -85,8 +86,8 @@ EDITORS_FILE = """{
 
 def served(folder, servers, *flags, **options):
     (folder / "servers.json").write_text(json.dumps({"mcpServers": servers}))
-    arguments = [*SERVE, "--mcp-config", "servers.json", *flags]
-    return Client(StdioServerParameters(command=sys.executable, args=arguments, cwd=folder), **options)
+    python, *arguments = [*warm.python(warm.MCP), *SERVE, "--mcp-config", "servers.json", *flags]
+    return Client(StdioServerParameters(command=python, args=arguments, cwd=folder), **options)
 
 
 def python_server(*args):
@@ -118,9 +119,10 @@ class Pipes:
 
 
 @contextlib.contextmanager
-def raw_server(folder):
+def raw_server(folder, *, is_warm=True):
     (folder / "tools.py").write_text(TOOLS, encoding="utf-8")
-    command = [sys.executable, *SERVE, "--tools", "tools.py", "--mode", "native"]
+    python = warm.python(warm.MCP) if is_warm else [sys.executable]
+    command = [*python, *SERVE, "--tools", "tools.py", "--mode", "native"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     with subprocess.Popen(command, cwd=folder, env=environment, encoding="utf-8", **pipes) as process:
@@ -145,8 +147,8 @@ async def test_one_program_joins_data_from_the_real_git_and_time_servers(tmp_pat
         commit = ["commit", "-q", "--no-gpg-sign", "--allow-empty", "-m", subject, f"--date=2024-03-01T{clock}:00Z"]
         subprocess.run([*git, *commit], check=True)
     servers = {
-        "git": python_server("-m", "mcp_server_git", "--repository", str(tmp_path)),
-        "time": python_server("-m", "mcp_server_time"),
+        "git": python_server(*warm.python(warm.MCP)[1:], "-m", "mcp_server_git", "--repository", str(tmp_path)),
+        "time": python_server(*warm.python(warm.MCP)[1:], "-m", "mcp_server_time"),
         "gone": {"command": str(tmp_path / "no-such-server")},
     }
     code = rf"""
@@ -262,7 +264,7 @@ async def test_approval_and_cancellation_pass_through_a_program_to_the_server_be
 
 
 def test_standard_output_carries_only_protocol_and_requests_keep_their_order(tmp_path):
-    with raw_server(tmp_path) as client:
+    with raw_server(tmp_path, is_warm=False) as client:
         client.call("noisy")
         for n in range(50):
             client.call("push", n=n)

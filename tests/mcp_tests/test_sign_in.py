@@ -3,7 +3,6 @@
 import json
 import stat
 import subprocess
-import sys
 import webbrowser
 
 import anyio
@@ -12,13 +11,13 @@ import pytest
 from mcp.client.oauth import BrowserAuth
 from mcp.shared.auth import OAuthClientInformationFull
 
+import warm
 from dsh_sched import ToolCall, aio, open_runtime
 from dsh_sched.mcp import ServerConfig, login, logout, mount
 from mcp_tests.oauth_server import oauth_server
 from mcp_tests.rig import PATIENT_MS, SDK_STREAMS, call, code_of, odd_server, spec, until
 
 pytestmark = [SDK_STREAMS, pytest.mark.usefixtures("home")]
-COMMAND = [sys.executable, "-m", "dsh_sched.cli"]
 
 
 def visit(url):
@@ -162,12 +161,12 @@ async def test_a_login_that_cannot_be_made_says_why(issuer, home):
 
 def test_the_command_signs_in_for_later_commands_keeps_the_tokens_private_and_signs_out(issuer, home, tmp_path):
     def run(*arguments):
-        return subprocess.run([*COMMAND, *arguments], cwd=tmp_path, capture_output=True, text=True)
+        return subprocess.run([*warm.dsh_sched(warm.MCP), *arguments], cwd=tmp_path, capture_output=True, text=True)
 
     entry = {"url": issuer.url, "connect_timeout_ms": PATIENT_MS}
     (tmp_path / "servers.json").write_text(json.dumps({"mcpServers": {"s": entry}}))
     (home / ".dsh-sched").mkdir(mode=0o755)
-    arguments = [*COMMAND, "login", "s", "--mcp-config", "servers.json"]
+    arguments = [*warm.dsh_sched(warm.MCP), "login", "s", "--mcp-config", "servers.json"]
     with subprocess.Popen(
         arguments, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:

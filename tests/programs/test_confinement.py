@@ -31,7 +31,7 @@ PROBES = {
     "fork": "os.waitpid(os.fork() or os._exit(0), 0)",
     "spawn": "os.waitpid(os.posix_spawn('/bin/true', ['true'], {}), 0)",
     "share memory": "checked(-(libc.mmap(None, 1, 3, 0x21, -1, None) == -1))",
-    "make a file in memory": "os.memfd_create('file')",
+    "make a file in memory": "checked(libc.memfd_create(b'file', 0))",  # Some builds of Python lack os.memfd_create.
     "aim signals at a process": "checked(libc.fcntl(0, 8, bystander))",  # F_SETOWN.
     "signal a process": "os.kill(bystander, signal.SIGCONT)",
     "read another process's environment": "_io.FileIO(f'/proc/{bystander}/environ').read()",

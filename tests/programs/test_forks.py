@@ -13,9 +13,10 @@ import pytest
 from dsh_sched import check_sandbox
 from dsh_sched._core.ptc import process
 from dsh_sched._core.ptc.config import WithoutLanguageLayer
+from processes import is_running, kill, sandboxed, templates
 from programs.bench import kind_of, linux_only
 from programs.test_confinement import ATTEMPT, PROBES, targets, user  # noqa: F401
-from programs.test_sessions import ROLLED_BACK, children, is_running, open_lab, run, until, value
+from programs.test_sessions import ROLLED_BACK, open_lab, run, until, value
 
 pytestmark = linux_only
 
@@ -74,10 +75,6 @@ async def is_live_copy(fork, original):
 
 def descriptors_of(pid):
     return {os.readlink(f"/proc/{pid}/fd/{name}") for name in os.listdir(f"/proc/{pid}/fd")}
-
-
-def living():
-    return [each for each in children() if is_running(each)]
 
 
 @pytest.mark.loops
@@ -153,12 +150,11 @@ async def test_a_live_fork_and_a_replayed_one_give_the_same_results_under_one_se
 
 @pytest.mark.loops
 async def test_copies_count_against_max_sessions_and_leave_nothing_behind():
-    before = len(children())
     async with open_lab(max_sessions=3) as lab:
         agent = lab.root.agent("a", session=True)
         born_in = await value(agent, f"{SLOW}return born_in")
-        await until(lambda: len(children()) == before + 1 + 2)  # With the two spares.
-        template = children()[-1].parent()
+        await until(lambda: len(sandboxed()) == 1 + 2)  # With the two spares.
+        (template,) = templates()
         descriptors = psutil.Process().num_fds(), template.num_fds()
         forks = []
 
@@ -169,24 +165,23 @@ async def test_copies_count_against_max_sessions_and_leave_nothing_behind():
         async with anyio.create_task_group() as tasks:
             for n in range(20):
                 tasks.start_soon(roll_out, n)
-        await until(lambda: len(children()) == before + 3 + 2)
+        await until(lambda: len(sandboxed()) == 3 + 2)
         assert sorted([await each.session.get("n") for each in forks]) == list(range(20))
         for each in (agent, *forks):
             each.close()
-        await until(lambda: len(children()) == before + 2)
+        await until(lambda: len(sandboxed()) == 2)
         await until(lambda: psutil.Process().num_fds() <= descriptors[0] and template.num_fds() <= descriptors[1])
 
 
 async def test_a_session_outlives_the_killing_of_all_its_processes():
     async with open_lab(max_sessions=8) as lab:
-        before = set(children())
         agent = lab.root.agent("a", session=True)
         await value(agent, "n = 1")
         fork = await agent.session.fork("b")
-        victims = set(children()) - before
+        victims = sandboxed()
         for each in victims:
-            each.kill()
-        await until(lambda: not victims & set(living()))
+            kill(each)
+        await until(lambda: not any(map(is_running, victims)))
         assert [await value(each, "return n") for each in (fork, await agent.session.fork("c"), agent)] == [1, 1, 1]
 
 
@@ -230,13 +225,12 @@ async def test_a_session_and_its_copy_are_denied_every_probe(as_user, compiled, 
     ids=["socket", "socket as input", "eventfd", "thread", "flags", "thread in the copy"],
 )
 async def test_a_process_that_would_share_anything_with_its_copy_is_replayed(as_user, obstacle):
-    before = len(children())
     async with open_raw(as_user, "msgspec") as lab:
         agent = lab.root.agent("a", session=True)
         await value(agent, RAW + obstacle)
         assert not await is_live_copy(await agent.session.fork("b"), agent)
         assert await value(agent, "return born_in == os.getpid()")
-        await until(lambda: len(children()) == before + 2 + 2)
+        await until(lambda: len(sandboxed()) == 2 + 2)
 
 
 @pytest.mark.parametrize(
@@ -250,18 +244,16 @@ async def test_a_process_that_would_share_anything_with_its_copy_is_replayed(as_
 )
 async def test_a_copy_that_does_not_report_is_killed(as_user, misbehaviour, monkeypatch):
     monkeypatch.setattr(process, "PATIENCE_SECONDS", 0.3)
-    before = len(children())
     async with open_raw(as_user) as lab:
         agent = lab.root.agent("a", session=True)
         await value(agent, f"{RAW}Kernel.copy_process = lambda self: [{misbehaviour}] is None\nn = 1")
         with await agent.session.fork("b") as fork:
             assert await value(fork, "return n") == 1
         agent.close()
-        await until(lambda: len(children()) == before + 2)
+        await until(lambda: len(sandboxed()) == 2)
 
 
 async def test_a_copy_that_is_slow_to_report_outlives_the_failure_of_another_sessions():
-    before = len(children())
     async with open_raw() as lab:
         slow, failing = (lab.root.agent(name, session=True) for name in ("slow", "failing"))
         sleep = "__import__('dsh_sandbox.clocks').clocks.REAL['sleep'](1.5)"
@@ -275,7 +267,7 @@ async def test_a_copy_that_is_slow_to_report_outlives_the_failure_of_another_ses
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(fork_slowly)
-            await until(lambda: len(children()) >= before + 2 + 3)
+            await until(lambda: len(sandboxed()) >= 2 + 3)
             await failing.session.fork("c")
 
 
@@ -327,8 +319,8 @@ def test_no_copy_outlives_its_host(victims):
                 time.sleep(0.05)
         finally:
             host.kill()
-            for each in filter(is_running, family):
-                each.kill()
+            for each in family:
+                kill(each)
 
 
 @pytest.mark.parametrize("has_gate", [True, False])

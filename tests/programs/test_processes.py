@@ -10,6 +10,7 @@ import pytest
 
 from dsh_sched import AbortSignal, SandboxConfig, ToolCall, check_sandbox
 from loops import open_runtime
+from processes import kill, sandboxed
 from programs.bench import descendants, kind_of, linux_only, open_bench, parent_of, program, shared, until
 
 pytestmark = [linux_only, pytest.mark.loops]
@@ -35,7 +36,7 @@ def reports(bench):
 
 
 def holdings():
-    return descendants(os.getpid()), sorted(os.listdir("/proc/self/fd"))
+    return descendants(os.getpid()), set(os.listdir("/proc/self/fd"))
 
 
 async def test_no_process_starts_until_a_scope_presents_run_code():
@@ -68,7 +69,7 @@ async def test_on_exit_no_process_or_descriptor_is_left(leaving):
                 await bench.run("await tools.cancel()\nwhile True: pass")
     assert pids
     assert [pid for pid in pids if os.path.exists(f"/proc/{pid}")] == []
-    assert holdings() == before
+    assert [now - then for now, then in zip(holdings(), before, strict=True)] == [set(), set()]
 
 
 @pytest.mark.parametrize("confinement", ["kernel", "process"])
@@ -141,7 +142,7 @@ async def test_a_killed_host_leaves_no_process(confinement, number):
 
 
 DEAD_SPARES = """
-import psutil, trio
+import contextlib, psutil, trio
 from dsh_sched import ToolCall, open_runtime
 
 call = ToolCall("c", "run_code", {"description": "One", "code": "return 1"})
@@ -151,8 +152,10 @@ async def main():
         await runtime.execute(call)
         await trio.sleep(0.1)  # The spent child is replaced.
         for spare in psutil.Process().children()[0].children():
-            spare.kill()
-        await trio.sleep(0.1)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                spare.kill()
+                while spare.status() != "zombie":
+                    await trio.sleep(0.01)
         assert (await runtime.execute(call)).text == "1"
 
 trio.run(main)
@@ -261,9 +264,9 @@ async def test_a_killed_child_is_a_worker_exit_and_killed_spares_are_passed_over
     async with bench.scope.open_batch() as batch:
         batch.submit(program(REPORT + "await tools.hold(key='a')"))
         await bench.flag("started a").wait()
-        _, template = await next_report()
-        for pid in descendants(template):
-            os.kill(pid, signal.SIGKILL)
+        await next_report()
+        for each in sandboxed():
+            kill(each)
     assert kind_of(batch.results[0]) == "worker-exit"
     assert "so far" in batch.results[0].text
     assert bench.trace == ["cancelled a"]

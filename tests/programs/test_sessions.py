@@ -16,6 +16,7 @@ from dsh_sched import AbortSignal, SandboxConfig, ToolCall, ToolError, ToolRunCo
 from dsh_sched._core.ptc import session_record
 from dsh_sched._core.ptc.config import WithoutLanguageLayer
 from loops import open_runtime
+from processes import is_running, sandboxed
 from programs.bench import kind_of, linux_only, program, samples
 
 DURABLE = samples("durable.txt")
@@ -76,17 +77,6 @@ async def value(agent, code):
     assert not result.is_error, result.text
     assert "session" not in result.text.replace(str(result.value.get("result")), "")
     return result.value.get("result")
-
-
-def children():
-    """Returns the processes below the templates. None is asked for its parent, since any may end meanwhile."""
-    templates = psutil.Process().children()
-    return [process for process in psutil.Process().children(recursive=True) if process not in templates]
-
-
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != "zombie"
 
 
 async def until(condition):
@@ -479,15 +469,14 @@ async def test_programs_take_turns_and_one_nested_in_a_tool_runs_outside():
 
 @linux_only
 async def test_idle_sessions_stay_within_max_sessions_and_closing_frees_a_child():
-    before = len(children())
     async with open_lab(max_sessions=3) as lab:
         agents = [lab.root.agent(str(n), session=True) for n in range(40)]
         for n, agent in enumerate(agents):
             await value(agent, f"n = {n}")
-        await until(lambda: len(children()) == before + 3 + 2)  # With the two spares.
+        await until(lambda: len(sandboxed()) == 3 + 2)  # With the two spares.
         assert [await value(agent, "return n") for agent in agents] == list(range(40))
         agents[-1].close()
-        await until(lambda: len(children()) == before + 2 + 2)
+        await until(lambda: len(sandboxed()) == 2 + 2)
 
 
 @linux_only

@@ -2,18 +2,19 @@
 
 import asyncio
 import subprocess
-import sys
 from pathlib import Path
 
 import anthropic
 import openai
 import pytest
 
+import warm
 from dsh_sched import aio
 from dsh_sched.providers import BrokenStreamError
 from providers.api_server import serving
 from providers.wire_formats import ANTHROPIC, CHAT, RESPONSES, assert_fits, checked
 
+SDKS = ("anthropic", "openai", "dsh_sched.aio")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TWO = [("a", "echo", '{"text": "one"}'), ("b", "echo", '{"text": "two"}')]
 
@@ -41,7 +42,7 @@ def async_client(api, server):
 def test_the_example_loop_answers_from_a_file(api, server, tmp_path, flags):
     (tmp_path / "notes.txt").write_text("The key is under the mat.\n")
     server.script = [([("a", "read_file", '{"path": "notes.txt"}'), ("a", "nothing", "{}")], "Hm."), ([], "The mat.")]
-    command = [sys.executable, EXAMPLES / api.example, "--model=m", f"--base-url={server.url}", *flags, "Where?"]
+    command = [*warm.python(SDKS), EXAMPLES / api.example, "--model=m", f"--base-url={server.url}", *flags, "Where?"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True, stderr=subprocess.STDOUT) == "The mat.\n"
     request = server.requests[1]
     history = request.get("messages") or request["input"]
@@ -56,7 +57,7 @@ def test_the_example_loop_answers_from_a_file(api, server, tmp_path, flags):
 @pytest.mark.parametrize("api", [ANTHROPIC])
 def test_the_example_loop_goes_on_after_a_pause(api, server, tmp_path):
     server.script = [([], "Searching. ", "pause_turn"), ([], "Found.")]
-    command = [sys.executable, EXAMPLES / api.example, "--model=m", f"--base-url={server.url}", "Where?"]
+    command = [*warm.python(SDKS), EXAMPLES / api.example, "--model=m", f"--base-url={server.url}", "Where?"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True, stderr=subprocess.STDOUT) == "Found.\n"
     assert server.requests[1]["messages"][-1]["content"][-1] == {"type": "text", "text": "Searching."}
 
