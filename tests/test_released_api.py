@@ -1,16 +1,17 @@
-"""``released_api.txt`` is the public API of the first release. It never changes, and calls to it still fit."""
+"""``released_api.txt`` is the public API of 0.1.0. It never changes, and calls to it still fit."""
 
 import ast
-import importlib
 import pathlib
 
 import pytest
 
-from test_public_api import describe
+from test_public_api import public_api
 
-PACKAGES = [
-    "dsh_sched",
-    *(f"dsh_sched.{name}" for name in ("aio", "log", "mcp", "policies", "providers", "testing", "workspace")),
+# The changelog has the upgrade steps for these.
+REMOVED = ["dsh_sched.Agent.represent_by", "dsh_sched.Scope.represent_by"]
+WITH_A_SAFER_DEFAULT = [
+    "dsh_sched.Claims",
+    *(f"dsh_sched.providers.{name}.run_stream" for name in ("anthropic", "openai_chat", "openai_responses")),
 ]
 RELEASED = pathlib.Path(__file__).with_name("released_api.txt").read_text(encoding="utf-8").splitlines()
 
@@ -40,12 +41,12 @@ def still_fits(old, new):
     )
 
 
-def test_every_released_name_remains_and_has_gained_only_optional_parameters():
-    lines = [line for name in PACKAGES for line in describe(name, importlib.import_module(name))]
-    current = {line.partition("(")[0]: line for line in lines}
-    assert [old for old in RELEASED if old.partition("(")[0] not in current] == []
-    pairs = [(old, current[old.partition("(")[0]]) for old in RELEASED]
-    assert [pair for pair in pairs if not still_fits(*pair)] == []
+def test_released_names_have_gained_only_optional_parameters_or_an_upgrade_step():
+    current = {line.partition("(")[0]: line for line in public_api()}
+    released = {line.partition("(")[0]: line for line in RELEASED}
+    assert [name for name in released if name not in current] == REMOVED
+    changed = [name for name, old in released.items() if name in current and not still_fits(old, current[name])]
+    assert changed == WITH_A_SAFER_DEFAULT
 
 
 @pytest.mark.parametrize(
