@@ -153,7 +153,10 @@ def long_list() -> dict[str, Rule]:
         # The kernel carries out none of these. The child's own handler answers them, from the file layer.
         **_each("open openat creat stat lstat fstat newfstatat access faccessat readlink readlinkat getcwd", _TRAP),
         **_each("mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2 getdents64 dup flock", _TRAP),
-        **_each("lseek pread64 pwrite64 readv writev ftruncate fsync fdatasync sched_getaffinity sysinfo", _TRAP),
+        **_each("lseek pread64 pwrite64 readv writev ftruncate fsync fdatasync sysinfo", _TRAP),
+        # glibc asks about a thread by its id while it holds that thread's lock, and does without the answer. From
+        # Python 3.14 on, the handler takes that lock too, the first time that it runs on a thread.
+        "sched_getaffinity": _if_one_of(0, [0], _TRAP, _fail(errno.ENOSYS)),
         **_each("read write close", _if_any_bit(0, _FILE_LAYER_BITS, _TRAP, _ALLOW)),
         "fcntl": _if_any_bit(0, _FILE_LAYER_BITS, _TRAP, fcntl),
         "mmap": _if_any_bit(3, _MAP_ANONYMOUS, short["mmap"], _TRAP),

@@ -132,9 +132,17 @@ def test_no_memory_can_be_shared(machine, rules):
 def test_the_handler_has_an_answer_for_every_call_that_is_trapped(machine):
     from dsh_sandbox.native.calls import table
 
-    trapped = {name for name in numbers_on(machine) if judge(machine, long_list, name)(FIRST_DESCRIPTOR) == TRAP}
+    trapped = {
+        name for name in numbers_on(machine) if TRAP in map(judge(machine, long_list, name), (0, FIRST_DESCRIPTOR))
+    }
     assert trapped == table(1).keys() & numbers_on(machine).keys()
     assert TRAP not in {judge(machine, short_list, name)(FIRST_DESCRIPTOR) for name in numbers_on(machine)}
+
+
+@machines
+def test_a_question_about_one_threads_processors_never_reaches_the_handler(machine):
+    """On Python 3.14 that would be a deadlock, in every thread that a package starts."""
+    assert judge(machine, long_list, "sched_getaffinity")(1234) == ERRNO | errno.ENOSYS
 
 
 @machines
