@@ -82,13 +82,18 @@ def _prepare(control: socket.socket, settings: Settings) -> tuple[child.Inherita
 
         native.install(settings["memory_mb"])
     inheritance = child.Inheritance(settings, library, kernel, os.getpid(), limits.address_space())
+    _freeze()  # The end of each rehearsal looks at every object that is not frozen.
     for _ in range(20):  # Lets the interpreter specialise the code that every child runs.
         child.rehearse(inheritance)
     unused = child.Unused(inheritance, os.dup(1))  # Each child puts its socket in that descriptor's place.
     sys.path_importer_cache.clear()  # It lists what else is installed.
-    gc.collect()
-    gc.freeze()  # Else a child's first collection would copy every page.
+    _freeze()  # Else a child's first collection would copy every page.
     return inheritance, unused
+
+
+def _freeze() -> None:
+    gc.collect()
+    gc.freeze()
 
 
 def _load(control: socket.socket, settings: Settings) -> tuple[Library, bool]:
