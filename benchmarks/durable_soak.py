@@ -153,7 +153,7 @@ def recorded_starts(target):
         runs = store.summaries(scope)
         for run in runs:
             hold = store.hold(scope, run.name, create=False)
-            header, *entries = map(json.loads, hold.entries)
+            header, *entries = map(json.loads, b"\n".join(hold.entries).splitlines())
             hold.release()
             starts = {entry["id"]: entry["key"] for entry in entries if entry["type"] == "started"}
             keys |= {f"{header['nonce']}-{key}" for key in starts.values()}

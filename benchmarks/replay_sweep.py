@@ -110,9 +110,13 @@ async def record():
         for title in PROGRAMS:
             result, _ = await run_to_the_end(runtime, title, title)
             assert not result.is_error, (title, result.text)
-            entries = runtime.store.hold(RUNS, title, create=False).entries
-            records[title] = {"entries": [entry.decode() for entry in entries], "result": result.value.get("result")}
+            entries = entries_in(runtime.store.hold(RUNS, title, create=False))
+            records[title] = {"entries": entries, "result": result.value.get("result")}
     print(json.dumps(records))
+
+
+def entries_in(hold):
+    return b"\n".join(hold.entries).decode().splitlines()
 
 
 def started_in(entries):
@@ -135,7 +139,7 @@ async def resume(runtime, title, recorded, cut):
     hold.release()
     result, ran = await run_to_the_end(runtime, title, run_id)
     hold = runtime.store.hold(RUNS, run_id, create=False)
-    is_whole = not ran and of_program(entry.decode() for entry in hold.entries) == of_program(entries)
+    is_whole = not ran and of_program(entries_in(hold)) == of_program(entries)
     hold.delete()
     if result is None:
         verdict = "stopped whole" if is_whole else "went wrong"

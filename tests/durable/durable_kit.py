@@ -6,6 +6,7 @@ import anyio
 
 import dsh_sched
 from dsh_sched import Ask, Claims, ToolCall, ToolDefinition, ToolOutputDefinition
+from dsh_sched._core.durable.records import lines_of
 from dsh_sched.store import MemoryStore, RunHold, RunStore
 from loops import open_runtime
 
@@ -112,9 +113,9 @@ class _SpiedHold(RunHold):
         self._store, self._hold, self.entries = store, hold, hold.entries
 
     def append(self, entries, summary=None):
-        self._store.before_append(entries)
+        self._store.before_append(lines_of(entries))
         self._hold.append(entries, summary)
-        self._store.appends.append((list(entries), summary))
+        self._store.appends.append((lines_of(entries), summary))
 
     def release(self):
         self._hold.release()
@@ -129,7 +130,7 @@ CLERKS_RUNS = '["run", "clerk"]'
 def entries_of(store, run_id="r"):
     hold = store.hold(CLERKS_RUNS, run_id, create=False)
     hold.release()
-    return list(hold.entries)
+    return lines_of(hold.entries)
 
 
 def store_with(entries, summary=None, run_id="r"):

@@ -189,6 +189,17 @@ async def test_a_record_cut_after_any_entry_goes_on_and_repeats_no_body():
             assert result.error.info.code == "TOOL_OUTCOME_UNKNOWN" if each.call_id in unknown else result == wanted
 
 
+@pytest.mark.parametrize(("memo", "is_joined"), [("one\nline", True), ("x" * 200_000, False)], ids=["small", "large"])
+async def test_the_entries_of_a_write_are_stored_as_one_unless_they_are_large(memo, is_joined):
+    bank = Bank()
+    batch = await bank.run([call("a", ask=True, memo=memo)])
+    entries, hold = entries_of(bank.store), bank.store.hold(CLERKS_RUNS, "r", create=False)
+    hold.release()
+    assert (len(hold.entries) < len(entries)) == is_joined
+    assert (await bank.resume()).pending[0].arguments["memo"] == memo
+    assert codes(await bank.resume(allow(batch))) == ["ok"]
+
+
 async def test_a_start_is_stored_before_its_body_and_an_outcome_before_its_commit_and_never_on_the_loop():
     def stored():
         return [json.loads(entry)["type"] for entries, _ in bank.store.appends for entry in entries]

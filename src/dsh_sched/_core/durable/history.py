@@ -1,6 +1,8 @@
 """The record of a run, and what follows from it. No I/O.
 
-A record is a list of JSON objects that only grows. A crash may cut it after any entry, and every such prefix is sound.
+A record is a list of JSON objects that only grows, and every prefix of it is sound. Those of one write may be stored
+together, a line each.
+
 A call's ``key`` is its index in the batch. The calls of a program or of a resumable tool have the keys
 ``<attempt>/<number>``, where an *attempt* is ``<the key of that call>.<number of the attempt>``.
 
@@ -44,7 +46,7 @@ from ..values.json import freeze
 from ..values.pending import Pending, PendingKind
 from ..values.results import ToolExecutionResult
 from .answers import Resolve, StandingAnswer, answer_from_json
-from .records import check_version, damaged
+from .records import check_version, damaged, lines_of
 from .results import Entry, result_from_json, result_of
 
 VERSION = 2
@@ -144,9 +146,9 @@ class History:
         self._uncommitted = 0
 
     @classmethod
-    def read(cls, run_id: str, path: tuple[str, ...], entries: Iterable[bytes]) -> "History":
+    def read(cls, run_id: str, path: tuple[str, ...], stored: Iterable[bytes]) -> "History":
         history = cls(run_id, path)
-        for number, data in enumerate(entries, 1):
+        for number, data in enumerate(lines_of(stored), 1):
             try:
                 entry = json.loads(data)
                 if number == 1 or entry["type"] == "upgraded":

@@ -193,9 +193,9 @@ class Run:
                 if own.get(standing.id, standing.answer) != standing.answer:
                     raise answered_otherwise(standing.id, standing.by)
             if change is None:
-                hold.append(entries, summary)
+                hold.append(records.joined(entries), summary)
             else:
-                hold.commit(entries, summary, change)
+                hold.commit(records.joined(entries), summary, change)
 
         return write
 

@@ -199,6 +199,12 @@ class FrameParser:
         match frame:
             case ["call", number, str(name), dict(arguments)] if type(number) is int:
                 return Called(number, name, freeze(arguments, 0))
+            case ["notes", list(notes)] if self._is_recorded and all(map(_is_note, notes)):
+                return Noted(notes, size)
+            case ["done", unsent, *result] if type(unsent) is int and 0 <= unsent < 2**32 and len(result) <= 1:
+                if size - len(f'["done",{unsent},]') > self._config.max_output_bytes:
+                    return Failed("output-limit", "")
+                return Done(unsent, freeze(result[0], 1) if result else None, self._shown)
             case ["print", str(text)] if text and self.print_budget >= 0:
                 return Printed(self._within_budget(text))
             case ["cut", count] if type(count) is int and 0 < count < 2**63 and self._may_cut:
@@ -229,16 +235,10 @@ class FrameParser:
             case ["image", str(text)] if self._pictures < MAX_PICTURES:
                 self._pictures += 1
                 return Pictured(_image_of(text))
-            case ["notes", list(notes)] if self._is_recorded and all(map(_is_note, notes)):
-                return Noted(notes, size)
             case ["waiting", count] if self._is_recorded and type(count) is int:
                 return Waiting(count)
             case ["fail", "diverged", ""] if self._is_recorded:
                 return Failed("diverged", "")
-            case ["done", unsent, *result] if type(unsent) is int and 0 <= unsent < 2**32 and len(result) <= 1:
-                if size - len(f'["done",{unsent},]') > self._config.max_output_bytes:
-                    return Failed("output-limit", "")
-                return Done(unsent, freeze(result[0], 1) if result else None, self._shown)
             case ["fail", str(kind), str(detail)] if kind in _CHILD_FAILURES:
                 return Failed(kind, detail[:MAX_FAILURE_CHARS])
         raise ProtocolError("a frame is of an unknown or unexpected form")
