@@ -1,4 +1,4 @@
-"""OpenAI's Agents SDK, whose state can be saved only when it has paused."""
+"""OpenAI's Agents SDK, whose state can be saved only when it has paused. Each conversation begins with a greeting."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ agents.set_tracing_disabled(True)
 class AgentsSDK(Way):
     name = "Agents SDK"
     features = ("gate", "branches")
-    asks_in_programs = asks_about_unknown = saves_replies = knows_messages = False
+    asks_in_programs = asks_about_unknown = saves_replies = False
 
     @contextlib.asynccontextmanager
     async def opened(self):
@@ -40,7 +40,8 @@ class AgentsSDK(Way):
 
     async def send(self, chat, script, after=None):
         if self.feature != "branches":
-            return await self._go(self._agent(), script, context=chat)
+            greeting = {**assistant_message("Hello").model_dump(exclude_none=True), "id": f"msg_{chat}"}
+            return await self._go(self._agent(), [greeting, {"role": "user", "content": script}], context=chat)
         calls = [
             function_call(name, {"input": each}, call_id=name)
             for name, each in zip("xy", script.splitlines(), strict=True)

@@ -91,7 +91,8 @@ class Plain(Way):
     async def _go(self, chat, prompt, history, results=None):
         """Each new response is saved before its calls run."""
         messages = parts.ModelMessagesTypeAdapter.validate_json(json.dumps(history))
-        async with self.agent.iter(prompt, message_history=messages, deferred_tool_results=results, deps=chat) as run:
+        options = {"deferred_tool_results": results, "deps": chat, "conversation_id": chat}
+        async with self.agent.iter(prompt, message_history=messages, **options) as run:
             async for node in run:
                 if Agent.is_call_tools_node(node) and node.model_response.run_id == run.run_id:
                     self.world.save(chat, json.loads(run.all_messages_json()))

@@ -105,8 +105,6 @@ async def approval(trial):
 
 @scenario("A message whose reply was lost, sent again")
 async def message_twice(trial):
-    if not trial.kind.knows_messages:
-        return None
     async with trial.worker() as way:
         await trial.send(way, ["do a", "look b"], ["do c"])
     async with trial.worker() as way:

@@ -137,7 +137,6 @@ class Way(abc.ABC):
     asks_in_programs = True  # Whether it can pause for a call that a program makes.
     asks_about_unknown = True  # If not, a call that a kill cut short fails.
     saves_replies = True  # If not, a request that is sent again asks the model again, and may be refused.
-    knows_messages = True  # If not, it cannot tell a user's message that is sent again from a new one.
     points_per_conversation = 15  # A worker lives for about a third of them at most, so a round sees several kills.
 
     @classmethod  # noqa: B027

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import dataclasses
 import gc
 import weakref
@@ -244,3 +245,61 @@ async def test_approving_a_call_that_only_waited_behind_another_grants_no_later_
     await driver.run()
     answers = (await driver.resume({}, always=always)).answers
     assert ("nobody could be asked" in answers["a"], ledger.effects) == (True, ["pay 1"])
+
+
+@pytest.mark.parametrize("checks_first", [False, True])
+@pytest.mark.parametrize("is_approved", [False, True])
+async def test_no_call_overtakes_one_that_the_sdk_pauses_for_its_blank_arguments(
+    runtime, tmp_path, is_approved, checks_first
+):
+    @tool
+    def reset() -> None:
+        ledger.effects.append("reset")
+
+    ledger = Ledger().install(runtime)
+    runtime.register(reset)
+    driver = AgentsSDK(runtime, [[{**call("r", "reset"), "args": ""}, call("a", "add", n=1)]], tmp_path)
+    execution = agents.ToolExecutionConfig(pre_approval_tool_input_guardrails=checks_first)
+    driver.run_options = {"run_config": agents.RunConfig(tool_execution=execution)}
+    await driver.run()
+    assert (driver.waiting, ledger.effects) == (["r", "a"], [])
+    await driver.resume({"r": is_approved})
+    assert ledger.effects == [*["reset"] * is_approved, "add 1"]
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+async def test_the_users_approval_rule_sees_what_earlier_calls_have_done(tmp_path, is_durable):
+    async with open_runtime(store=tmp_path / "runs.db" if is_durable else None) as runtime:
+        ledger = Ledger().install(runtime)
+        driver = AgentsSDK(runtime, [[call(id, "add", n=6) for id in "abcd"]], tmp_path)
+        driver.adjust = changing("add", needs_approval=lambda context, arguments, id: ledger.total > 10)
+        await driver.run()
+        assert (driver.waiting, ledger.total) == (["c", "d"], 12)
+        assert (await driver.resume({})).answers["d"] == "24"
+
+
+async def test_approving_a_call_that_only_waited_does_not_satisfy_the_users_rule(runtime, tmp_path):
+    ledger = Ledger().install(runtime)
+    driver = AgentsSDK(runtime, [[call("p", "pay", n=1), call("a", "add", n=2)]], tmp_path)
+    driver.adjust = changing("add", needs_approval=lambda context, arguments, id: bool(ledger.effects))
+    await driver.run()
+    assert ("needs approval" in (await driver.resume({})).answers["a"], ledger.effects) == (True, ["pay 1"])
+
+
+@pytest.mark.parametrize("has_died", [False, True])
+async def test_the_same_words_in_a_session_are_sent_again_only_if_their_run_never_ended(runtime, tmp_path, has_died):
+    class Crash(agents.RunHooks):
+        async def on_tool_end(self, *arguments):
+            raise ConnectionError
+
+    async def say(words, each, **options):
+        driver = AgentsSDK(runtime, [[each]], tmp_path)
+        return await driver.go(driver.build(), words, session=session, **options)
+
+    ledger, session = Ledger().install(runtime), agents.SQLiteSession("chat")
+    await say("hello", call("h", "note", text="hello"))
+    with pytest.raises(agents.UserError) if has_died else contextlib.nullcontext():
+        await say("go", call("a", "add", n=1), hooks=Crash() if has_died else None)
+    answer = (await say("go", call("b", "add", n=1))).answers["b"]
+    session.close()
+    assert ("add, which succeeded" in answer, ledger.total) == ((True, 1) if has_died else (False, 2))

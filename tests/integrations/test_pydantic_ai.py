@@ -7,13 +7,22 @@ import attrs
 import pydantic
 import pytest
 
-from dsh_sched import Allow, ImageBlock, TextBlock, ToolError, ToolRunContext, UserMessage, tool
+from dsh_sched import Allow, ImageBlock, TextBlock, ToolError, ToolRunContext, UserMessage, policies, tool
 from dsh_sched.aio import open_runtime
 from dsh_sched.integrations.pydantic_ai import Toolset
 from integrations.framework_kit import Ledger, PydanticAI, call, picture, program
 
 # isort: split
-from pydantic_ai import Agent, CallDeferred, FunctionToolResultEvent, ModelRetry, ToolApproved, UserError
+from pydantic_ai import (
+    Agent,
+    CallDeferred,
+    DeferredToolResults,
+    FunctionToolResultEvent,
+    ModelRetry,
+    ToolApproved,
+    ToolFailed,
+    UserError,
+)
 from pydantic_ai.capabilities import HandleDeferredToolCalls, Hooks, PrepareTools
 from pydantic_ai.toolsets import CombinedToolset
 from pydantic_ai.ui.vercel_ai import VercelAIAdapter
@@ -358,3 +367,105 @@ async def test_call_deferred_in_a_program_waits_for_the_value_of_that_call_alone
     (item,) = driver.result.output.metadata["p"]["pending"]
     assert (item["kind"], driver.result.output.calls) == ("input", [])
     assert "SENT" in (await driver.resume({}, {"p": {"answers": {item["id"]: {"resolve": "sent"}}}})).answers["p"]
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+async def test_a_gate_is_asked_once_the_earlier_calls_have_run_and_they_are_still_one_batch(tmp_path, is_durable):
+    async with open_runtime(store=tmp_path / "runs.db" if is_durable else None) as runtime:
+        ledger = Ledger().install(runtime)
+        driver = PydanticAI(runtime, [[call(id, "add", n=6) for id in "abc"]], tmp_path)
+        driver.wrap = lambda toolset: toolset.approval_required(lambda ctx, tool, args: ledger.total > 10)
+        assert (await driver.run()).answers == {"a": "6", "b": "12"}
+        assert (await driver.resume({})).answers["c"] == "18"
+        assert not is_durable or [run.state for run in await runtime.runs()] == ["finished"]
+
+
+@pytest.mark.parametrize(("is_durable", "has_metadata"), [(True, True), (True, False), (False, True)])
+async def test_approving_a_call_that_only_waited_does_not_satisfy_a_gate(tmp_path, is_durable, has_metadata):
+    async with open_runtime(store=tmp_path / "runs.db" if is_durable else None) as runtime:
+        ledger = Ledger().install(runtime)
+        driver = PydanticAI(runtime, [[call("a", "add", n=20), call("b", "add", n=1)]], tmp_path)
+        driver.wrap = lambda toolset: toolset.approval_required(lambda ctx, tool, args: ledger.total + args["n"] > 10)
+        await driver.run()
+        first = driver.result
+        assert first.output.metadata == {"b": {"pending": []}}
+        await driver.resume({}, None if has_metadata else {})
+        assert ([each.tool_call_id for each in driver.result.output.approvals], ledger.total) == (["b"], 20)
+        await driver.resume({}, {"b": first.output.metadata["b"]})  # The first answer comes again.
+        assert ledger.total == 20
+        assert (await driver.resume({})).answers == {"a": "20", "b": "21"}
+
+
+async def test_a_gate_and_policy_each_ask_once_about_one_call(runtime, tmp_path):
+    ledger = Ledger().install(runtime)
+    driver = PydanticAI(runtime, [[call("p", "pay", n=1)]], tmp_path)
+    driver.wrap = lambda toolset: toolset.approval_required()
+    assert ((await driver.run()).asked, (await driver.resume({})).asked, ledger.effects) == ([], ["p"], [])
+    assert (await driver.resume({})).answers == {"p": "paid 1"}
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+@pytest.mark.parametrize("way", ["run", "streamed", "handler"])
+@pytest.mark.parametrize("given", ["label sk-123", ToolFailed("bad key sk-123"), 7], ids=["value", "failure", "misfit"])
+async def test_a_result_from_outside_is_validated_and_redacted(tmp_path, given, way, is_durable):
+    @tool
+    def ship() -> str:
+        ledger.effects.append("ship")
+        raise CallDeferred
+
+    def results_for(requests):
+        return requests.build_results(calls={"s": given}, approve_all=True)
+
+    async def converse():
+        outcome = await driver.run()
+        if way == "handler":
+            return outcome
+        results = results_for(driver.result.output)
+        return await driver.go(None, message_history=driver.result.all_messages(), deferred_tool_results=results)
+
+    async with open_runtime(store=tmp_path / "runs.db" if is_durable else None) as runtime:
+        ledger = Ledger().install(runtime)
+        runtime.register(ship)
+        policies.redact(runtime, [r"sk-\d+"])
+        script = [[call("s", "my_ship"), call("a", "my_add", n=1)]]
+        driver = PydanticAI(runtime, script, tmp_path, streamed=way == "streamed")
+        driver.wrap = lambda toolset: toolset.prefixed("my")
+        driver.capabilities = [HandleDeferredToolCalls(lambda ctx, each: results_for(each))] * (way == "handler")
+        if given == 7 and is_durable:
+            with pytest.raises(ValueError, match="not one of its tool's"):
+                await converse()
+            assert (ledger.effects, [item.kind for item in await runtime.inbox()]) == (["ship"], ["input"])
+            return
+        answer = (await converse()).answers["s"]
+    assert ("invalid" if given == 7 else "label" if isinstance(given, str) else "bad key") in answer
+    assert ("sk-123" in str(driver.parts), ledger.effects) == (False, ["ship", "add 1"])
+
+
+async def test_a_result_from_outside_does_not_approve_a_call(runtime, tmp_path):
+    ledger = Ledger().install(runtime)
+    driver = PydanticAI(runtime, [[call("p", "pay", n=1), call("a", "add", n=2)]], tmp_path)
+    await driver.run()
+    results = DeferredToolResults(calls={"p": "paid by hand", "a": 5})
+    outcome = await driver.go(None, message_history=driver.result.all_messages(), deferred_tool_results=results)
+    assert ("has not let it start" in outcome.answers["p"], outcome.answers["a"], ledger.effects) == (True, "5", [])
+
+
+async def test_a_message_that_is_sent_again_in_its_conversation_runs_nothing_at_first(runtime, tmp_path):
+    async def say(words, *script, **options):
+        driver = PydanticAI(runtime, script, tmp_path)
+        return (await driver.go(words, conversation_id="chat", **options)).answers, driver.result.all_messages()
+
+    ledger = Ledger().install(runtime)
+    await say("go", [call("a", "note", text="private")])
+    answers, history = await say("go", [call("b", "add", n=1)], [call("c", "note", text="private")])
+    assert ["note, which succeeded" in each and "private" not in each for each in answers.values()] == [True, True]
+    await say("other words", [call("d", "add", n=2)])
+    await say("go", [], [], [], [call("e", "add", n=3)], message_history=history)
+    assert ledger.effects == ["private", "add 2", "add 3"]
+
+
+async def test_of_two_requests_with_one_message_only_one_makes_its_calls(runtime, tmp_path):
+    ledger = Ledger().install(runtime)
+    drivers = [PydanticAI(runtime, [[call(id, "add", n=1)]], tmp_path) for id in "ab"]
+    await asyncio.gather(*(each.go("go", conversation_id="chat") for each in drivers), return_exceptions=True)
+    assert ledger.effects == ["add 1"]

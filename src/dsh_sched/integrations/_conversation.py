@@ -11,23 +11,27 @@ A note is a record whose last entry counts: ``{"version": 1, "turns": [...]}``, 
 import contextlib
 import hashlib
 import json
-import threading
 from collections.abc import Callable, Sequence
 
 import attrs
 
 from .. import RunBusyError, Scope
 from .._core.stores.holding import holding
-from ..store import StoreError
+from ..store import RunHold, StoreError
 from ._frameworks import in_thread
 
 _VERSION = 1
-# A store refuses a second holder at once, so the parallel branches of one conversation take turns here.
-_locks = [threading.Lock() for _ in range(64)]
+_BUSY_SECONDS = 20  # Longer than the default lease, so that a dead holder is outlasted.
 
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def holding_note(scope: Scope, name: str, *, create: bool) -> contextlib.AbstractContextManager[RunHold | None]:
+    """This blocks. Parallel branches and other workers hold a note only for a moment, and so are waited for."""
+    assert scope.store is not None
+    return holding(scope.store, json.dumps(["turns", *scope.path]), name, create=create, wait_seconds=_BUSY_SECONDS)
 
 
 @attrs.frozen(kw_only=True)
@@ -56,8 +60,9 @@ class OpenTurn:
     """``runs`` are the ids of the turn's runs that are known to be stored.
 
     ``first_asked`` has, by call, the pending ids with which that call first paused, and ``asked_again`` those that
-    an approval has left unanswered as it named none. A turn that was found under another id stays listed when it has
-    ended, for the id ``ended_under`` alone, as the framework may yet repeat its last step.
+    an approval has left unanswered as it named none. ``gated`` has the calls that a gate of the framework's has asked
+    about, and whether each has been approved. A turn that was found under another id stays listed when it has ended,
+    for the id ``ended_under`` alone, as the framework may yet repeat its last step.
     """
 
     turn_id: str
@@ -67,6 +72,7 @@ class OpenTurn:
     runs: list[str] = attrs.Factory(list)
     first_asked: dict[str, list[str]] = attrs.Factory(dict)
     asked_again: list[str] = attrs.Factory(list)
+    gated: dict[str, bool] = attrs.Factory(dict)
     ended_under: str | None = None
 
 
@@ -85,13 +91,8 @@ class TurnNote:
         self.identity = identity
         self.entry = OpenTurn(turn_id=identity.turn_id)
         self.was_noted = False
-        self.must_be_new = False
         self._scope = scope
         self._stored: dict[str, object] | None = None
-
-    def begin_as(self, turn_id: str) -> None:
-        """Give a new turn this id for its runs. Another worker may have chosen the same, and then only one goes on."""
-        self.entry.turn_id, self.must_be_new = turn_id, True
 
     async def find(self) -> None:
         """Set ``entry``. Raises `RuntimeError` for a turn that could repeat the calls of another."""
@@ -156,13 +157,11 @@ class TurnNote:
 
     async def _edit(self, change: Callable[[list[OpenTurn]], list[OpenTurn]] | None) -> list[OpenTurn]:
         """The conversation's turns, after ``change``."""
-        store, conversation = self._scope.store, self.identity.conversation
-        if store is None or conversation is None:
+        if self.identity.conversation is None:
             return []
-        place, name = json.dumps(["turns", *self._scope.path]), digest(conversation)
 
         def edit() -> list[OpenTurn]:
-            with _locks[hash(name) % len(_locks)], holding(store, place, name, create=change is not None) as hold:
+            with holding_note(self._scope, digest(self.identity.conversation), create=change is not None) as hold:
                 if hold is None:
                     return []
                 turns = _read(hold.entries[-1]) if hold.entries else []

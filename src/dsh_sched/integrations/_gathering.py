@@ -10,11 +10,15 @@ So each call has a *place*, in the model's order, and the adapter says what beco
 A call that has arrived goes on once every earlier one has. It never waits for a later call, which may be unable to
 start, and nothing here knows the time. Two rules look further back, at calls that it may not overlap with. It waits
 while one of those is RUNNING, which lasts through that call's retries; and it is held if one of those is HELD.
+
+A gate of the framework's may depend on what earlier calls have done. So a call that is COMING can *queue* before its
+gates are asked, until those that it may not overlap with have ended or paused. The batch stays open for it meanwhile.
 """
 
 import asyncio
 import contextvars
 import enum
+import itertools
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -33,6 +37,9 @@ class State(enum.Enum):
     WAITING = enum.auto()
     HELD = enum.auto()
     GONE = enum.auto()
+
+
+_UNDER_WAY = (State.COMING, State.ARRIVED, State.RUNNING)
 
 
 @attrs.frozen
@@ -80,6 +87,7 @@ class Place:
     call: ToolCall | None = None
     mode: ToolExecutionMode | None = None
     tries: int = 0
+    marked: asyncio.Event = attrs.Factory(asyncio.Event)
 
 
 class Gathering:
@@ -88,6 +96,7 @@ class Gathering:
     def __init__(self, mode_of: Callable[[ToolCall], ToolExecutionMode]) -> None:
         self.places: dict[str, Place] = {}
         self.arrivals: dict[str, Arrival] = {}  # Those that are unanswered, by the framework's id.
+        self.queued: dict[str, asyncio.Task[Any] | None] = {}  # The task of each, until it arrives or leaves.
         self.is_whole = False  # Whether the framework hands over all calls at once, with no task for each.
         self.changed = asyncio.Event()
         self._undelivered: list[tuple[Arrival, Answer]] = []
@@ -98,14 +107,29 @@ class Gathering:
         """Whether every call that is known of has reached the batch, or never will."""
         return all(place.state in (State.RUNNING, State.GONE) for place in self.places.values())
 
+    @property
+    def is_expecting(self) -> bool:
+        """Whether a call is unanswered, or has queued and will soon arrive or leave."""
+        return bool(self.arrivals or self.queued)
+
     def mark(self, call_id: str, state: State, call: ToolCall | None = None) -> Place:
         """A call that has no place yet gets the last."""
         place = self.places.setdefault(call_id, Place())
         place.state = state
         if call is not None:
             place.call, place.mode = call, None
+        if state is not State.COMING:
+            self.queued.pop(call_id, None)
+        place.marked.set()
+        place.marked.clear()
         self.changed.set()
         return place
+
+    async def queue(self, call: ToolCall, task: "asyncio.Task[Any] | None") -> None:
+        place, self.queued[call.call_id] = self.mark(call.call_id, State.COMING, call), task
+        for other in itertools.takewhile(lambda other: other is not place, list(self.places.values())):
+            while other.state in _UNDER_WAY and not self._may_overlap(place, other):
+                await other.marked.wait()
 
     def state_of(self, own_id: str) -> State:
         """The state of the call that has this id in the batch."""

@@ -1,7 +1,7 @@
 """One *pass* at a turn: an open batch, to which calls are submitted as `Gathering` lets them go on.
 
-Each call is submitted in its own context variables. A pass lasts while any call that has arrived is unanswered. The
-last answer is not delivered here, so that the framework never goes on while the run is held or has entries to write.
+Each call is submitted in its own context variables. A pass lasts while any call is unanswered or has queued. The last
+answer is not delivered here, so that the framework never goes on while the run is held or has entries to write.
 
 In a durable turn each pass opens the same run, whose recorded calls must be submitted again in their order. The
 framework brings back only those that it has no result for and has not refused. One that it will not bring is submitted
@@ -84,9 +84,9 @@ class Pass:
             while True:
                 self._submit_ready()
                 gathering.changed.clear()
-                if not self._watchers and (self._must_restart or self._is_full or not gathering.arrivals):
+                if not self._watchers and (self._must_restart or self._is_full or not gathering.is_expecting):
                     return
-                if gathering.arrivals:
+                if gathering.is_expecting:
                     gathering.deliver()
                 await meanwhile()
                 await gathering.changed.wait()

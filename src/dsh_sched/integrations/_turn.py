@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from .. import Activity, Pending, RunBusyError, Scope, ToolCall, ToolExecution, ToolExecutionResult
+from .. import Activity, Pending, Scope, ToolCall, ToolExecution, ToolExecutionResult
 from ._conversation import Identity, TurnNote, lost_turn
 from ._frameworks import AnyScope, add_once, inner, loop_of, on_loop, running_loop, wait_despite_cancellation
 from ._gathering import Answer, Arrival, Gathering, State, Waiting
@@ -42,9 +42,11 @@ class Turn(Answerer):
         self._server: asyncio.Task[BaseException | None] | None = None
         self._number = 1  # Of the first run that is not known to have ended.
         self._is_found = False
+        self._finding = asyncio.Lock()
         self._may_be_open = False  # Whether that run may have been left open.
         self._must_review = False  # Whether something must be stored, though no call has arrived.
         self._has_new_start = False
+        self._has_failed = False  # Whether the last server did. The framework may not wait for another.
         add_once(self.scope, _add_listeners)
 
     # For subclasses. These are called on the scope's loop.
@@ -73,10 +75,19 @@ class Turn(Answerer):
 
         async def leave() -> None:
             self._mark(call_id, state, None)
-            if not self._gathering.arrivals:
+            if not self._gathering.is_expecting:
                 await self._rest()
 
         await on_loop(self.loop, leave)
+
+    async def queue(self, call: ToolCall, task: "asyncio.Task[Any] | None" = None) -> None:
+        """Wait until the framework's gates may be asked about a call. It must then be run, or be marked."""
+        task = task or asyncio.current_task()
+        await on_loop(self.loop, lambda: self._gathering.queue(call, task))
+
+    async def read_note(self) -> None:
+        """For an adapter that needs the turn's ``note`` before any call has arrived."""
+        await on_loop(self.loop, self._find_once)
 
     async def run(self, call: ToolCall, task: "asyncio.Task[Any] | None" = None) -> ToolExecutionResult | Waiting:
         """``task`` is the one that the framework cancels. If cancelled, this waits until the call has drained."""
@@ -113,6 +124,11 @@ class Turn(Answerer):
 
     # For the listeners.
 
+    def given_id(self, own_id: str) -> str:
+        """The framework's id for the call that has this one in the batch."""
+        arrival = self._passes.latest.get(own_id)
+        return own_id if arrival is None else arrival.call_id
+
     def note_start(self) -> None:
         self._has_new_start = True
         self._gathering.changed.set()
@@ -129,8 +145,9 @@ class Turn(Answerer):
         is_in_batch = place is not None and place.state is State.WAITING
         if call_id in self._gathering.arrivals or (state is State.HELD and is_in_batch and call is None):
             return
+        is_news = place is not None and state not in (State.COMING, place.state)
         self._gathering.mark(call_id, state, call)
-        if state is not State.COMING and place is not None:
+        if is_news and not self._has_failed:
             self._must_review |= self.note is not None and (self._may_be_open or state is State.HELD)
             self._stir()
 
@@ -159,7 +176,10 @@ class Turn(Answerer):
         arrivals = [arrival for arrival in arrivals if self._gathering.arrivals.get(arrival.call_id) is arrival]
         for arrival in arrivals:
             arrival.is_cancelled = True
-        if arrivals and self._server is not None and all(other.is_being_cancelled for other in unanswered):
+        is_whole_run = all(other.is_being_cancelled for other in unanswered) and all(
+            task is None or task.cancelling() for task in self._gathering.queued.values()
+        )
+        if arrivals and self._server is not None and is_whole_run:
             if not self._server.cancelling():
                 self._server.cancel()
             return
@@ -183,10 +203,8 @@ class Turn(Answerer):
     async def _serve(self) -> BaseException | None:
         gathering, note = self._gathering, self.note
         try:
-            if note is not None and not self._is_found:
-                await self.find(note)
-                self._is_found = True
             if note is not None:
+                await self._find_once()
                 await self._take_over(note)
             is_due, self._must_review = self._may_be_open and gathering.is_complete, False
             while is_due or gathering.arrivals:
@@ -198,6 +216,12 @@ class Turn(Answerer):
             return error
         return None
 
+    async def _find_once(self) -> None:
+        async with self._finding:
+            if self.note is not None and not self._is_found:
+                await self.find(self.note)
+                self._is_found = True
+
     async def _take_over(self, note: TurnNote) -> None:
         """An earlier attempt at this turn may still be letting go of its run, which no framework waits for."""
         key = (self.loop, id(self.scope.store), self.scope.path, note.entry.turn_id)
@@ -208,7 +232,7 @@ class Turn(Answerer):
 
     def _end_serving(self, server: "asyncio.Task[BaseException | None]") -> None:
         error = asyncio.CancelledError() if server.cancelled() else server.result()
-        self._server = None
+        self._server, self._has_failed = None, error is not None and not server.cancelled()
         is_cancelled = isinstance(error, asyncio.CancelledError)
         if is_cancelled:
             self._gathering.deliver()
@@ -241,10 +265,7 @@ class Turn(Answerer):
         try:
             async with self.scope.open_batch(run_id=run_id, ordered=self.commits_in_order_when_durable) as batch:
                 this = Pass(self._passes, batch)
-                if note.must_be_new and not this.is_empty:
-                    self._may_be_open = False
-                    raise RunBusyError(f"another request has begun the run {run_id!r}")
-                is_lost, note.must_be_new = this.is_empty and must_exist, False
+                is_lost = this.is_empty and must_exist
                 if not is_lost:
                     await this.conduct(note_run)
                 self.pending, has_ended = this.pending, this.has_ended

@@ -1,8 +1,8 @@
 """A turn in a run of the SDK, and what a saved ``RunState`` carries of it.
 
-The SDK has no id for a run, and shows a tool nothing of the turn's other calls. So a turn's id is random, its calls
-take their places as their tasks start, and a pause is written into the run's state. The only part of that which keeps
-words of ours is a rejection, so a `Pause` goes there as the rejection of a tool that does not exist.
+The SDK has no id for a run, and shows a tool only the ids of the turn's other calls. So a turn's id is random, its
+calls take their places as their tasks start, and a pause is written into the run's state. The only part of that which
+keeps words of ours is a rejection, so a `Pause` goes there as the rejection of a tool that does not exist.
 """
 
 import asyncio
@@ -13,17 +13,19 @@ from typing import Any
 
 import attrs
 from agents import Agent, RunContextWrapper, ToolApprovalItem
+from agents.models.fake_id import FAKE_RESPONSES_ID
 
 from ... import Pending, Reject, ToolExecutionResult
 from .._conversation import Identity
 from .._frameworks import AnyScope, inner
 from .._gathering import Arrival, State, Waiting
+from .._requests import Request
 from .._sending import Showing, read_call
 from .._turn import Turn
 
-_CANNOT_ASK = "nobody could be asked, as this agent cannot pause here. Make this call again, directly"
+CANNOT_ASK = "nobody could be asked, as this agent cannot pause here. Make this call again, directly"
 _CANNOT_WAIT = "it has started, but this agent cannot pause here, so its result will not come"
-_PAUSE, _REASONS = "dsh-sched pause", "dsh-sched reasons"
+_PAUSE, _REASONS, _BEGUN = "dsh-sched pause", "dsh-sched reasons", "dsh-sched begun"
 # Stands for the pending id of a call that the user's own approval has paused, before policy could be asked.
 THE_CALL_ITSELF = "*"
 
@@ -40,6 +42,26 @@ def _write_note(context: RunContextWrapper[Any], name: str, value: object) -> No
 def invocations_of(context: RunContextWrapper[Any]) -> Mapping[str, Any]:
     """The SDK's own list of a run's calls. The run's contexts share it, and an agent used as a tool has its own."""
     return context._tool_invocations  # noqa: SLF001
+
+
+def request_of(context: RunContextWrapper[Any], agent: str | None) -> Request | None:
+    """``None`` for a run that is resumed, or whose input has no id by which to tell its conversation from another.
+
+    A session keeps what it had of a run that died. So the same words after a run that never ended count as the first.
+    """
+    items: list[dict[str, Any]] = [dict(item) for item in context.turn_input]
+    said = [place for place, item in enumerate(items) if item.get("role") == "user"]
+    while len(said) > 1 and items[said[-1] - 1].get("role") != "assistant" and items[said[-1]] == items[said[-2]]:
+        said.pop()
+    if not said or _read_note(context, _BEGUN) or Pause.read(context) is not None:
+        return None
+    ids = [item.get("call_id") or item.get("id") for item in items[: said[-1] + 1]]
+    known = [id for id in ids if id not in (None, FAKE_RESPONSES_ID)]
+    if not known:
+        return None
+    _write_note(context, _BEGUN, True)
+    # A session may give only its latest items, and some servers give every message the same id.
+    return Request([known[-4:], ids[::-1].index(known[-1]), agent, items[said[-1]]], has_id=False)
 
 
 @attrs.define
@@ -90,6 +112,7 @@ class Started:
     task: "asyncio.Task[Any]"
     running: "asyncio.Task[ToolExecutionResult | Waiting] | None" = None
     result: ToolExecutionResult | None = None
+    refusal: str | None = None
     may_pause: bool = False
     is_paused: bool = False
     is_approved: bool = False
@@ -106,6 +129,7 @@ class RunnerTurn(Turn):
         new_id = f"openai-agents/{os.urandom(12).hex()}/{context.usage.requests}"
         self.pause = pause or Pause(new_id, is_recorded=False)
         self.calls: dict[str, Started] = {}
+        self._order = invocations_of(context)
         self.gated: set[str] = set()
         self._reasons: list[Any] = _read_note(context, _REASONS) or []  # Each tool and reason that has been approved.
         self.showing = Showing(is_openai=True)
@@ -133,11 +157,17 @@ class RunnerTurn(Turn):
             Pause.write(context, None)
 
     def add_to_pause(self, call_id: str, name: str, written: list[Any]) -> None:
-        """The calls pause in any order, and are listed in that of their start."""
+        """The calls pause in any order, and are listed in the model's."""
         self.pause.calls[call_id], self.pause.written[call_id], self.calls[call_id].is_paused = name, written, True
-        for id in self.calls:
+        for id in self._order:
             if id in self.pause.calls:
                 self.pause.calls[id] = self.pause.calls.pop(id)
+
+    def hold_unseen(self, call_id: str, name: str, real_name: str) -> None:
+        """The SDK has paused this call by itself, so nothing is known of its arguments."""
+        self.pause.calls[call_id], self.pause.written[call_id] = name, [real_name, None]
+        self.pause.shown[call_id] = [THE_CALL_ITSELF]
+        self.mark(call_id, State.HELD)
 
     def save_pause(self, context: RunContextWrapper[Any]) -> None:
         self.pause.is_recorded |= self.note is not None and bool(self.note.entry.runs)
@@ -172,5 +202,5 @@ class RunnerTurn(Turn):
             elif is_own and call.is_approved and not is_saved and [item.name, item.reason] in self._reasons:
                 answers[item.id] = "allowed-once"
             elif not (is_own and call.may_pause):
-                answers[item.id] = Reject(_CANNOT_ASK)
+                answers[item.id] = Reject(CANNOT_ASK)
         return answers

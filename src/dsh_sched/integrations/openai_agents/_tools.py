@@ -4,12 +4,18 @@ The SDK starts a task for each call, in the model's order. There it asks the too
 its guardrails, and invokes it. It can pause only at the first of these. So with a store a call is brought to its turn
 at that point, and one that must wait says that it needs approval. If the tool has guardrails, a timeout or a wrapper
 of the user's, only policy is asked there, and the body waits until the call is invoked.
+
+A call queues before the user's approval and guardrails are asked, so that they see what the earlier calls have done.
+For arguments that are blank or no JSON object, the SDK pauses without asking. The next call finds such a one in the
+SDK's list of the run's calls.
 """
 
 import asyncio
 import contextvars
 import dataclasses
 import inspect
+import itertools
+import json
 import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -28,6 +34,8 @@ from agents import (
     ToolsToFinalOutputResult,
     UserError,
 )
+from agents._tool_identity import get_function_tool_lookup_key_for_tool
+from agents._tool_invocation import tool_invocation_approval_scope
 from agents.tool_context import ToolContext
 
 from ... import ContentBlock, Scope, TextBlock, ToolExecution, ToolExecutionResult
@@ -35,9 +43,10 @@ from ...providers._content import data_url
 from ...providers._names import real_name
 from .._frameworks import RUN_CODE, AnyScope, add_once, checked_scope, inner, on_loop, scope_chooser
 from .._gathering import State, Waiting
+from .._requests import Request
 from .._sending import offered_tools, read_call
 from .._turn import turn_in
-from ._runner_turn import THE_CALL_ITSELF, Pause, RunnerTurn, Started, invocations_of
+from ._runner_turn import CANNOT_ASK, THE_CALL_ITSELF, Pause, RunnerTurn, Started, invocations_of, request_of
 
 _CONCLUDES_TURN = "concludes_turn"
 _BEHIND_A_PAUSE = "Error: the call did not run, as an earlier one waits for approval; call it again"
@@ -98,6 +107,19 @@ class _Tool(FunctionTool):
         return len(self.tool_input_guardrails or ()) > 1 or self.on_invoke_tool is not self.own_invoke
 
     @property
+    def approval_name(self) -> str:
+        is_deferred = self.defer_loading and self.qualified_name == self.name
+        return _deferred(self.name) if is_deferred else self.qualified_name
+
+    def is_called_in(self, invocation: Any) -> bool:
+        key = get_function_tool_lookup_key_for_tool(self)
+        own = tool_invocation_approval_scope({"type": "function_call"}, tool_lookup_key=key)
+        return own == (invocation.invocation_type, invocation.approval_scope)
+
+    async def user_wants_approval(self, context: RunContextWrapper[Any], arguments: Any, call_id: str) -> bool:
+        return await self._ask_user("users_needs_approval", context, arguments, call_id)
+
+    @property
     def has_gate(self) -> bool:
         has_switch = vars(self)["users_is_enabled"] is not True
         return self.has_approval or self.is_guarded or has_switch or bool(self.tool_output_guardrails)
@@ -108,13 +130,7 @@ class _Tool(FunctionTool):
         )
 
     async def _needs_approval(self, context: RunContextWrapper[Any], arguments: dict[str, Any], call_id: str) -> bool:
-        return await self.adapter.must_pause(
-            self,
-            context,
-            arguments,
-            call_id,
-            lambda: self._ask_user("users_needs_approval", context, arguments, call_id),
-        )
+        return await self.adapter.must_pause(self, context, arguments, call_id)
 
     async def _ask_user(self, name: str, *arguments: object) -> bool:
         """The user's function may call what it has replaced, which is ours. That then gives the SDK's default."""
@@ -130,6 +146,9 @@ class _Tool(FunctionTool):
 
 
 _asking: contextvars.ContextVar[frozenset[object]] = contextvars.ContextVar("dsh_sched_asking", default=frozenset())
+
+# By run and scope, until the run's context is collected. After a handoff, other tools go on with the same request.
+_requests: dict[tuple[int, tuple[str, ...]], Request | None] = {}
 
 
 class _Adapter:
@@ -180,12 +199,7 @@ class _Adapter:
         return scope.get(tool.real_name) is not None
 
     async def must_pause(
-        self,
-        tool: _Tool,
-        context: RunContextWrapper[Any],
-        arguments: dict[str, Any],
-        call_id: str,
-        ask_user: Callable[[], Awaitable[bool]],
+        self, tool: _Tool, context: RunContextWrapper[Any], arguments: dict[str, Any], call_id: str
     ) -> bool:
         if (id(tool), "users_needs_approval") in _asking.get():
             return False
@@ -195,7 +209,17 @@ class _Adapter:
         started = self._start(context, call_id)
         turn, call = started.turn, read_call(started.turn.scope, call_id, tool.real_name, arguments)
         turn.mark(call_id, State.COMING, call)
-        if await ask_user():
+        try:
+            request = None if turn.note is None else self._request_of(context, turn)
+            started.refusal = None if request is None else await request.refusal(turn, call)
+        except Exception:
+            await turn.leave(call_id, State.HELD)
+            raise
+        if started.refusal is not None:
+            return False
+        if tool.has_approval:
+            await turn.queue(call)
+        if await tool.user_wants_approval(context, arguments, call_id):
             turn.pause.shown[call_id] = [THE_CALL_ITSELF]
             await turn.leave(call_id, State.HELD)
         else:
@@ -206,15 +230,14 @@ class _Adapter:
             if not isinstance(answer, Waiting):
                 return False
             turn.pause.shown[call_id] = [item.id for item in answer.pending]
-        is_deferred = tool.defer_loading and tool.qualified_name == tool.name
-        turn.add_to_pause(
-            call_id, _deferred(tool.name) if is_deferred else tool.qualified_name, [tool.real_name, arguments]
-        )
+        turn.add_to_pause(call_id, tool.approval_name, [tool.real_name, arguments])
         turn.save_pause(context)
         return True
 
     async def _invoke(self, context: ToolContext[Any], name: str, arguments: str) -> Any:
         started = self._start(context, context.tool_call_id)
+        if started.refusal is not None:
+            return started.refusal
         if started.may_run is not None:
             started.may_run.set()
         running, started.running = started.running, None
@@ -240,8 +263,21 @@ class _Adapter:
         shown = started.turn.showing.text_or_blocks([*answer.content, *contexts])
         return shown if isinstance(shown, str) else [_part(block) for block in shown]
 
-    def _note_start(self, data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
-        self._start(data.context, data.context.tool_call_id)
+    async def _note_start(self, data: ToolInputGuardrailData) -> ToolGuardrailFunctionOutput:
+        """This is each tool's first guardrail. The SDK can be set to run those before it pauses a call, too."""
+        context, call_id = data.context, data.context.tool_call_id
+        invocation = invocations_of(context).get(call_id)
+        if invocation is None or invocation.executed:
+            started = self._start(context, call_id)
+            tool = next(
+                (each for each in self._tools_of(context) if invocation and each.is_called_in(invocation)), None
+            )
+            if tool is not None and tool.has_gate and started.running is None and started.refusal is None:
+                turn, call = started.turn, read_call(started.turn.scope, call_id, tool.name, context.tool_arguments)
+                await turn.queue(call)
+                only_waited = turn.pause.shown.get(call_id) == []  # So its approval was not for the user's own rule.
+                if only_waited and await tool.user_wants_approval(context, json.loads(context.tool_arguments), call_id):
+                    started.refusal = f"Error: this call needs approval, and {CANNOT_ASK}"
         return ToolGuardrailFunctionOutput.allow()
 
     def _start(self, context: RunContextWrapper[Any], call_id: str) -> Started:
@@ -250,10 +286,37 @@ class _Adapter:
         assert task is not None
         turn = self._turns.get(key) or self._turns.setdefault(key, self._new_turn(context, self._agents.get(key)))
         if call_id not in turn.calls:
+            self._hold_unseen(turn, context, call_id)
             started = turn.calls[call_id] = Started(turn, call_id, task)
             turn.mark(call_id, State.COMING)
             task.add_done_callback(lambda task: self._end(key, started, context))
         return turn.calls[call_id]
+
+    def _hold_unseen(self, turn: RunnerTurn, context: RunContextWrapper[Any], call_id: str) -> None:
+        """Tasks start in order. So an earlier call of ours that is undecided, and has not come, has been paused."""
+        invocations = invocations_of(context) if self.can_pause else {}
+        for other in itertools.takewhile(lambda other: other != call_id, invocations):
+            if invocations[other].executed or other in turn.calls or other in turn.pause.calls:
+                continue
+            for tool in self._tools_of(context):
+                if (
+                    tool.is_called_in(invocations[other])
+                    and context.is_tool_approved(tool.approval_name, other) is None
+                ):
+                    turn.hold_unseen(other, tool.approval_name, tool.real_name)
+                    turn.save_pause(context)
+
+    def _tools_of(self, context: RunContextWrapper[Any]) -> list[_Tool]:
+        agent = self._agents.get(id(invocations_of(context)))
+        return [each for each in (agent.tools if agent else ()) if isinstance(each, _Tool) and each.adapter is self]
+
+    def _request_of(self, context: RunContextWrapper[Any], turn: RunnerTurn) -> Request | None:
+        key = id(invocations_of(context))
+        if (key, turn.scope.path) not in _requests:
+            agent = self._agents.get(key)
+            _requests[key, turn.scope.path] = request_of(context, None if agent is None else agent.name)
+            weakref.finalize(context, _requests.pop, (key, turn.scope.path), None)
+        return _requests[key, turn.scope.path]
 
     def _new_turn(self, context: RunContextWrapper[Any], agent: AgentBase[Any] | None) -> RunnerTurn:
         pause = Pause.read(context)

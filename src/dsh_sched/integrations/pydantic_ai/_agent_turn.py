@@ -7,6 +7,9 @@ pydantic-ai approves a call, and not a question. The same approval may be sent t
 gone on to ask something that nobody has seen. So an approval that names no pending ids answers only those with which
 its call first paused. A later question needs its id, from the request's metadata. A rebuilt history comes with no
 metadata, so there a later question is refused, with words that tell the model how it can be asked.
+
+Nor does an approval say whose question it answers, and the agent's own gates let any approved call through. So they
+hear of an approval only if one of them has asked about that call. Without a store, only the metadata can tell.
 """
 
 import asyncio
@@ -17,16 +20,18 @@ from typing import Any
 
 from pydantic_ai import CustomEvent, RunContext
 from pydantic_ai.exceptions import CallDeferred, UserError
-from pydantic_ai.messages import ModelResponse
+from pydantic_ai.messages import ModelResponse, UserPromptPart
 
-from ... import Activity, Pending, Reject
+from ... import Activity, Pending, Reject, Resolve
 from .._conversation import Identity, digest
 from .._frameworks import AnyScope, read_answers
 from .._gathering import Arrival, State
+from .._requests import Request
 from .._sending import Showing
 from .._turn import Turn
 
 _ASKS_ONCE = "nobody could be asked, as this interface asks only once about a call. Make this call again, directly"
+_NOT_WAITING = "it was given a result from outside the run, but policy has not let it start"
 _NAMES_NO_IDS = (
     "call {!r} has asked more than once, and an approval that names no pending ids may be an earlier one sent again. "
     "Pass the metadata back, as in requests.build_results(approve_all=True, metadata=requests.metadata)"
@@ -55,6 +60,7 @@ class AgentTurn(Turn):
         self.showing = Showing(is_openai=getattr(ctx.model, "system", None) == "openai")
         self.contexts: dict[str, RunContext[Any]] = {}
         self.deferrals: dict[str, CallDeferred] = {}  # Those that no store keeps, by call id.
+        self.outside: dict[str, Resolve | Reject] = {}  # The results that were given for calls, by call id.
         self.agent_loop = asyncio.get_running_loop()
         self._shown: set[str] = set()  # The pending ids that this very run has paused with, for its own handler.
         self._emitting: set[asyncio.Task[Any]] = set()
@@ -75,9 +81,28 @@ class AgentTurn(Turn):
         if self._emitting:
             await asyncio.wait(self._emitting)
 
+    async def note_gate(self, call_id: str) -> None:
+        """A gate of the agent's has asked for this call's approval."""
+        if self.note is not None:
+            await self.read_note()
+            self.note.entry.gated[call_id] = False
+
+    async def approves_gates(self, call_id: str, ctx: RunContext[Any]) -> bool:
+        """Whether the approval that a call comes with is also for the agent's own gates."""
+        answers_us = "pending" in (ctx.tool_call_metadata or {})
+        if self.note is None:
+            return not answers_us
+        await self.read_note()
+        gated = self.note.entry.gated
+        if call_id in gated and not answers_us:
+            gated[call_id] = True
+        return gated.get(call_id, False)
+
     def answers_brought(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
         assert self.note is not None
         call_id = arrival.call_id
+        if call_id in self.outside:
+            return self._answers_from_outside(arrival, pending)
         ctx, entry, ids = self.contexts[call_id], self.note.entry, [item.id for item in pending]
         if not ctx.tool_call_approved:
             return {}
@@ -99,6 +124,8 @@ class AgentTurn(Turn):
 
     def answers_instead_of_waiting(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
         assert self.note is not None
+        if arrival.call_id in self.outside:
+            return self._answers_from_outside(arrival, pending)
         ctx, first_asked = self.contexts[arrival.call_id], self.note.entry.first_asked
         ids = [item.id for item in pending]
         if arrival.call_id not in first_asked and not ctx.tool_call_approved:
@@ -114,6 +141,33 @@ class AgentTurn(Turn):
                     answers[item.id] = Reject(_ASKS_ONCE)
         self._shown.update(() if answers else ids)
         return answers
+
+    def _answers_from_outside(self, arrival: Arrival, pending: Sequence[Pending]) -> dict[str, Any]:
+        given = self.outside[arrival.call_id]
+        answers: dict[str, Any] = {}
+        for item in pending:
+            if item.kind == "approval":
+                answers[item.id] = Reject(_NOT_WAITING)
+            elif arrival.is_subject_of(item) and item.kind != "blocked":
+                answers[item.id] = "fail" if item.kind == "unknown" and isinstance(given, Reject) else given
+        return answers
+
+
+def request_of(ctx: RunContext[Any]) -> Request | None:
+    """``None`` unless this run began with a message of the user's. Only a UI adapter gives that an id."""
+    said, before = None, None
+    for message in reversed(ctx.messages):
+        if isinstance(message, ModelResponse) and message.run_id != ctx.run_id:
+            before = message.timestamp
+            break
+        contents = [part.content for part in message.parts if isinstance(part, UserPromptPart)]
+        message_id = (message.metadata or {}).get("__pydantic_ai__", {}).get("ui_message_id")
+        if contents and message_id is not None:
+            return Request([ctx.conversation_id, message_id, str(contents)], has_id=True)
+        said = contents[-1] if contents else said
+    said = ctx.prompt or said
+    agent = None if ctx.agent is None else ctx.agent.name
+    return None if said is None else Request([ctx.conversation_id, agent, before, str(said)], has_id=False)
 
 
 def _identify(responses: list[ModelResponse], ctx: RunContext[Any], was_paused: bool, follows: str | None) -> Identity:

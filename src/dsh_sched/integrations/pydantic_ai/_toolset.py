@@ -2,15 +2,15 @@
 
 pydantic-ai validates a turn's calls in order, and then gives each a task. The validation says which calls are coming. A
 wrapper or a hook may keep one from arriving, and tells a toolset nothing of that, so the step's `ToolManager` is made
-to say when it has done with each. A call that must wait raises ``ApprovalRequired`` or ``CallDeferred``. On resuming,
-the approved calls come again, and the denied ones do not.
+to say when it has done with each, and to let each queue before those see it. A call that must wait raises
+``ApprovalRequired`` or ``CallDeferred``. On resuming, the approved calls come again, and the denied ones do not.
 """
 
 import base64
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from pydantic_ai import BinaryContent, DeferredToolRequests, RunContext, ToolDefinition, ToolReturn
@@ -25,18 +25,22 @@ from pydantic_ai.exceptions import (
     UserError,
 )
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
-from pydantic_ai.tool_manager import ToolManager
+from pydantic_ai.tool_manager import ToolManager, ValidatedToolCall
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
 from ... import (
     ContentBlock,
     FullSchema,
+    Reject,
     Scope,
     TextBlock,
     ToolCall,
     ToolExecution,
+    ToolExecutionFailure,
     ToolExecutionResult,
+    ToolExecutionSuccess,
+    ToolFailure,
     Wait,
     validate_json_schema_value,
 )
@@ -44,11 +48,12 @@ from ...providers._names import wire_name
 from .._conversation import end_abandoned_turns
 from .._frameworks import RUN_CODE, AnyScope, add_once, inner, loop_of, on_loop, scope_chooser
 from .._gathering import State, Waiting
+from .._requests import Request
 from .._sending import Showing, offered_tools, prompt_of, read_call
 from .._turn import turn_in
-from ._agent_turn import AgentTurn, batch_id
+from ._agent_turn import AgentTurn, batch_id, request_of
 from ._gates import Gates, Label, Reached, current_gates, listing_for
-from ._requests import Request
+from ._outside import answer_in, offer_resumed_results
 
 _Deps = TypeVar("_Deps")
 # The pipeline checks the arguments, after policy and with its own words.
@@ -90,6 +95,8 @@ class Toolset(AbstractToolset[_Deps], Generic[_Deps]):
             step = _steps[key] = _Step(scope, ctx)
             await step.end_last_turn()
             await step.end_abandoned_turns()
+        if ctx.tool_manager is not None and step.is_resuming:
+            offer_resumed_results(ctx.tool_manager, step.take_outside_results)
         return {
             sent["name"]: self._tool(
                 ctx, sent["name"], sent["description"], sent["parameters"], _Expect(step, sent["name"])
@@ -104,33 +111,7 @@ class Toolset(AbstractToolset[_Deps], Generic[_Deps]):
         if isinstance(expect, Label):
             raise Reached(tool_args)
         step = expect.step if isinstance(expect, _Expect) else _Step(self._scope_for(ctx), ctx)
-        turn = await step.turn_for(ctx)
-        call = read_call(turn.scope, batch_id(ctx.tool_call_id), name, tool_args)
-        if refusal := step.refusal(call):
-            raise ToolFailed(refusal)
-        turn.contexts[call.call_id] = ctx
-        gates = None
-        if call.name == RUN_CODE:
-            gates = Gates(turn)
-            await gates.read(ctx.tool_manager)
-        token = current_gates.set(gates)
-        try:
-            result = await turn.run(call)
-        except CallDeferred as error:
-            if any(error is other for other in turn.deferrals.values()):
-                raise UserError(_PROPAGATED) from error
-            turn.deferrals[call.call_id] = error
-            raise
-        finally:
-            current_gates.reset(token)
-            await turn.flush_progress()
-            if not step.follows(ctx.tool_manager):
-                turn.mark(call.call_id, State.GONE)
-        if isinstance(result, Waiting):
-            raise _pause(call, result)
-        if call.call_id in turn.deferrals and result.is_error:  # With no store it cannot wait, but pydantic-ai can.
-            raise turn.deferrals.pop(call.call_id)
-        return await _returned(result, ctx, turn.showing)
+        return await step.call(name, tool_args, ctx)
 
     def _tools_to_try(self, ctx: RunContext[_Deps], scope: Scope, gates: Gates) -> dict[str, ToolsetTool[_Deps]]:
         """``scope_for`` may make a new agent each time, so an agent is known by its path."""
@@ -162,8 +143,8 @@ class _Run:
     usage: object
     resumed: AgentTurn | None = None
     has_begun: bool = False
+    has_had_turn: bool = False
     request: Request | None = None
-    last_turn: AgentTurn | None = None
 
 
 class _Step:
@@ -174,34 +155,36 @@ class _Step:
         self._ctx = ctx
         self._run = _runs.setdefault((inner(scope).path, id(ctx.usage), ctx.run_id), _Run(ctx.usage))
         self._turn: AgentTurn | None = None
-        self._is_first = False
+        self._outside: dict[str, Any] = {}  # The results that were given from outside, by call id.
+        self._approved: set[str] = set()  # The calls whose approval is kept from the agent's gates.
         self._managers: list[weakref.ref[ToolManager[Any]]] = []
         self._coming: dict[str, ToolCall] = {}
         add_once(inner(scope), _add_listeners)
 
-    async def turn_for(self, ctx: RunContext[Any]) -> AgentTurn:
+    @property
+    def is_resuming(self) -> bool:
+        """Whether the last response has calls that are yet to be answered."""
+        responses = [message for message in self._ctx.messages if isinstance(message, ModelResponse)]
+        is_earlier = bool(responses and responses[-1].tool_calls) and responses[-1].run_id != self._ctx.run_id
+        return is_earlier and not _outcomes_of_last_turn(self._ctx.messages, self._ctx.run_id)
+
+    def turn_for(self, ctx: RunContext[Any]) -> AgentTurn:
         if self._turn is None:
-            resumed = self._run.resumed
-            follows = None if resumed is None or resumed.note is None else resumed.note.entry.turn_id
+            run = self._run
+            follows = None if run.resumed is None or run.resumed.note is None else run.resumed.note.entry.turn_id
             turn = self._turn = AgentTurn(self.scope, ctx, was_paused=ctx.tool_call_approved, follows=follows)
-            self._run.resumed = None if turn.response.run_id == ctx.run_id else turn
+            is_new = turn.response.run_id == ctx.run_id
+            if is_new and not run.has_had_turn and turn.note is not None:
+                run.request = request_of(ctx)
+            run.resumed, run.has_had_turn = None if is_new else turn, True
             self._hold_deferred_kinds(turn, ctx)
-            await self._number_in_request(turn, ctx)
         return self._turn
 
-    def refusal(self, call: ToolCall) -> str | None:
-        request = self._run.request
-        return None if request is None else request.refusal(call, is_in_first_turn=self._is_first)
-
-    def follows(self, manager: ToolManager[Any] | None) -> bool:
-        return any(followed() is manager is not None for followed in self._managers)
-
     async def expect(self, ctx: RunContext[Any], name: str, arguments: dict[str, Any]) -> None:
-        turn, manager = await self.turn_for(ctx), ctx.tool_manager
+        turn, manager = self.turn_for(ctx), ctx.tool_manager
         if manager is None:
             return
-        if not self.follows(manager):
-            self._follow(manager, turn)
+        self._follow(manager)
         call = read_call(turn.scope, batch_id(ctx.tool_call_id), name, arguments)
         definition = manager.get_tool_def(ctx.tool_name or "")
         if definition is not None and definition.defer and not ctx.tool_call_approved:
@@ -209,6 +192,50 @@ class _Step:
         else:
             self._coming[call.call_id] = call
             turn.mark(call.call_id, State.COMING, call)
+
+    async def call(self, name: str, arguments: dict[str, Any], ctx: RunContext[Any]) -> ToolReturn[Any]:
+        turn, request = self.turn_for(ctx), self._run.request
+        call = read_call(turn.scope, batch_id(ctx.tool_call_id), name, arguments)
+        if request is not None and (refusal := await request.refusal(turn, call)):
+            raise ToolFailed(refusal)
+        is_approved = call.call_id in self._approved
+        turn.contexts[call.call_id] = dataclasses.replace(ctx, tool_call_approved=True) if is_approved else ctx
+        gates = None
+        if call.name == RUN_CODE:
+            gates = Gates(turn)
+            await gates.read(ctx.tool_manager)
+        token = current_gates.set(gates)
+        try:
+            result = await turn.run(call)
+        except CallDeferred as error:
+            if any(error is other for other in turn.deferrals.values()):
+                raise UserError(_PROPAGATED) from error
+            turn.deferrals[call.call_id] = error
+            raise
+        finally:
+            current_gates.reset(token)
+            await turn.flush_progress()
+            if not self._follows(ctx.tool_manager):
+                turn.mark(call.call_id, State.GONE)
+        if isinstance(result, Waiting):
+            raise _pause(call, result)
+        if call.call_id in turn.deferrals and result.is_error:  # With no store it cannot wait, but pydantic-ai can.
+            raise turn.deferrals.pop(call.call_id)
+        return await _returned(result, ctx, turn.showing)
+
+    def take_outside_results(self, manager: ToolManager[Any], results: Mapping[str, Any]) -> list[str]:
+        """Keep those that are for this step's calls, and give their ids. An external tool's were never ours."""
+        response = next(each for each in reversed(self._ctx.messages) if isinstance(each, ModelResponse))
+        taken = []
+        for part in response.tool_calls:
+            tool, result = (manager.tools or {}).get(part.tool_name), results.get(part.tool_call_id)
+            if tool is None or tool.tool_def.kind == "external":
+                continue
+            if getattr(tool.args_validator_func, "step", None) is self and answer_in(result) is not None:
+                self._outside[batch_id(part.tool_call_id)] = result
+                self._follow(manager)
+                taken.append(part.tool_call_id)
+        return taken
 
     async def end_last_turn(self) -> None:
         """If an earlier run's calls were all denied or answered from outside, none of them has come back."""
@@ -224,24 +251,9 @@ class _Step:
         """This is for the first step of a run that has a new prompt, and resumes nothing."""
         ctx, scope = self._ctx, inner(self.scope)
         is_first, self._run.has_begun = not self._run.has_begun, True
-        responses = [message for message in ctx.messages if isinstance(message, ModelResponse)]
-        may_resume = responses and responses[-1].tool_calls and not _outcomes_of_last_turn(ctx.messages, ctx.run_id)
-        if is_first and scope.store is not None and ctx.prompt is not None and not may_resume:
+        if is_first and scope.store is not None and ctx.prompt is not None and not self.is_resuming:
             names = f"pydantic-ai/{ctx.conversation_id}", None if ctx.agent is None else ctx.agent.name, ctx.run_id
             await on_loop(loop_of(self.scope), lambda: end_abandoned_turns(scope, *names))
-
-    async def _number_in_request(self, turn: AgentTurn, ctx: RunContext[Any]) -> None:
-        run = self._run
-        last, run.last_turn = run.last_turn, turn
-        if turn.note is not None and last is None and turn.response.run_id == ctx.run_id:
-            request = run.request = Request.of(ctx.messages, ctx.conversation_id, ctx.run_id)
-            self._is_first = True
-            if request is not None:
-                await on_loop(turn.loop, lambda: request.read_earlier_tries(turn.scope))
-        if turn.note is not None and run.request is not None:
-            if last is not None and last.note is not None and last.note.entry.runs:
-                run.request.note_turn()
-            turn.note.begin_as(run.request.turn_id)
 
     def _hold_deferred_kinds(self, turn: AgentTurn, ctx: RunContext[Any]) -> None:
         """A tool that is declared to need approval is validated only when all other calls have ended."""
@@ -252,38 +264,87 @@ class _Step:
                 call = read_call(turn.scope, batch_id(part.tool_call_id), expect.name, part.args or {})
                 turn.mark(call.call_id, State.HELD if expect.step is self else State.GONE, call)
 
-    def _follow(self, manager: ToolManager[Any], turn: AgentTurn) -> None:
+    def _follows(self, manager: ToolManager[Any] | None) -> bool:
+        return any(followed() is manager is not None for followed in self._managers)
+
+    def _follow(self, manager: ToolManager[Any]) -> None:
+        if self._follows(manager):
+            return
         execute, resolve = manager.execute_tool_call, manager.resolve_deferred_tool_calls
 
-        async def execute_tool_call(validated: Any, **options: Any) -> Any:
+        async def execute_tool_call(validated: ValidatedToolCall[Any], **options: Any) -> Any:
             call_id, state = batch_id(validated.call.tool_call_id), State.GONE
-            try:
+            if call_id not in self._coming and call_id not in self._outside:
                 return await execute(validated, **options)
+            turn = self.turn_for(validated.ctx)
+            try:
+                if call_id in self._outside:
+                    return await self._call_with_outside_result(turn, validated)
+                await turn.queue(self._coming[call_id])
+                return await execute(await self._for_the_gates(turn, manager, validated), **options)
             except BaseException as error:
                 state = state if isinstance(error, (ToolRetryError, ToolFailedError, RunCancelled)) else State.HELD
+                if isinstance(error, ApprovalRequired) and "pending" not in (error.metadata or {}):
+                    await turn.note_gate(call_id)
                 raise
             finally:
-                if call_id in self._coming:
-                    await turn.leave(call_id, state)
+                await turn.leave(call_id, state)
 
         async def resolve_deferred_tool_calls(requests: DeferredToolRequests, **options: Any) -> Any:
             results = await resolve(requests, **options)
-            if results is None:
-                return None
+            if results is None or self._turn is None:
+                return results
+            taken = self.take_outside_results(manager, results.to_tool_call_results())
+            calls = {id: result for id, result in results.calls.items() if id not in taken}
+            results = dataclasses.replace(
+                results, calls=calls, approvals=results.approvals | dict.fromkeys(taken, True)
+            )
             for part in (*requests.approvals, *requests.calls):
                 call_id = batch_id(part.tool_call_id)
                 approval = results.approvals.get(part.tool_call_id)
                 is_refused = approval is False or getattr(approval, "kind", None) == "tool-denied"
                 if is_refused or part.tool_call_id in results.calls:
-                    await turn.leave(call_id, State.GONE)
+                    await self._turn.leave(call_id, State.GONE)
                 elif call_id in self._coming:
-                    turn.mark(call_id, State.HELD, self._coming[call_id])
+                    self._turn.mark(call_id, State.HELD, self._coming[call_id])
             return results
 
         self._managers.append(weakref.ref(manager))
         vars(manager).update(
             execute_tool_call=execute_tool_call, resolve_deferred_tool_calls=resolve_deferred_tool_calls
         )
+
+    async def _for_the_gates(
+        self, turn: AgentTurn, manager: ToolManager[Any], validated: ValidatedToolCall[Any]
+    ) -> ValidatedToolCall[Any]:
+        """The call without its approval, unless the agent's gates are to have that. Validators may be gates too."""
+        ctx, call_id = validated.ctx, batch_id(validated.call.tool_call_id)
+        is_declared = validated.tool is not None and validated.tool.tool_def.defer
+        if not ctx.tool_call_approved or is_declared or await turn.approves_gates(call_id, ctx):
+            return validated
+        self._approved.add(call_id)
+        again = await manager.validate_tool_call(validated.call, metadata=ctx.tool_call_metadata)
+        return dataclasses.replace(again, ctx=dataclasses.replace(ctx, tool_call_approved=False))
+
+    async def _call_with_outside_result(self, turn: AgentTurn, validated: ValidatedToolCall[Any]) -> ToolReturn[Any]:
+        """No hook sees the call again, as none would have."""
+        part, expect = validated.call, validated.tool and validated.tool.args_validator_func
+        call_id = batch_id(part.tool_call_id)
+        given = self._outside.pop(call_id)
+        answer = answer_in(given)
+        assert answer is not None and isinstance(expect, _Expect)
+        turn.outside[call_id] = answer
+        turn.deferrals.pop(call_id, None)
+        try:
+            returned = await self.call(expect.name, validated.validated_args or part.args_as_dict(), validated.ctx)
+        except ToolFailed as error:
+            raise ToolFailedError(
+                ToolReturnPart(part.tool_name, error.message, part.tool_call_id, outcome="failed")
+            ) from None
+        if not isinstance(given, ToolReturn):
+            return returned
+        own = [given.content] if isinstance(given.content, str) else given.content or ()
+        return dataclasses.replace(given, return_value=returned.return_value, content=[*(returned.content or ()), *own])
 
 
 @dataclasses.dataclass
@@ -307,12 +368,24 @@ def _add_listeners(scope: Scope) -> None:
         turn = turn_in(scope)
         if isinstance(error, CallDeferred) and isinstance(turn, AgentTurn):
             if execution.parent is None and turn.note is None:
-                turn.deferrals[execution.call_id] = error
+                turn.deferrals[turn.given_id(execution.call_id)] = error
             data = to_jsonable_python(error.metadata, serialize_unknown=True)
             return Wait("its result comes from outside the run", data=data)
         return error.message if isinstance(error, (ModelRetry, ToolFailed)) else None
 
+    async def stand_in_for_body(
+        execution: ToolExecution, run: Callable[[], Awaitable[ToolExecutionResult]]
+    ) -> ToolExecutionResult:
+        turn = turn_in(scope)
+        answer = turn.outside.get(turn.given_id(execution.call_id)) if isinstance(turn, AgentTurn) else None
+        if answer is None or execution.parent is not None:
+            return await run()
+        if isinstance(answer, Reject):
+            return ToolExecutionFailure(ToolFailure(answer.message), [TextBlock(f"Error: {answer.message}")])
+        return ToolExecutionSuccess(answer.value, [])
+
     scope.on("tools/error", on_error)
+    scope.on("tools/execute", stand_in_for_body)
 
 
 def _pause(call: ToolCall, waiting: Waiting) -> Exception:
