@@ -50,6 +50,17 @@ def _opening(name: str, place: int, mode: str) -> Callable[[Any], None]:
     return change
 
 
+def _close_workbook_at_failure(excel: Any) -> None:
+    """Left to a finalizer, half a workbook would pass for a whole one, should the program catch the exception."""
+    save = excel.ExcelWriter.save
+
+    def save_and_close(writer: Any) -> None:
+        with writer._archive:
+            save(writer)
+
+    excel.ExcelWriter.save = save_and_close
+
+
 # With confinement="process" no filter traps what compiled code opens, and these are what pandas calls with a path.
 UNTRAPPED_CHANGES = [
     ("lxml.etree", _opening("parse", 0, "rb")),
@@ -74,8 +85,9 @@ NEEDS = {
         },
     ),
     "openpyxl": Needs(
-        {"OPENPYXL_LXML": "False"}
-    ),  # lxml would open its temporary files from C, which is not always trapped.
+        {"OPENPYXL_LXML": "False"},  # lxml would open its temporary files from C, which is not always trapped.
+        changes={"openpyxl.writer.excel": _close_workbook_at_failure},
+    ),
     "pandas": Needs(changes={"pandas": notebook.widen_pandas}),
     # Its fonts look for the system's FriBiDi when they are first imported, and without it lay text out otherwise.
     "PIL": Needs(imports=["PIL._imagingft"], changes={"PIL.Image": _set("Image.show", _show)}),

@@ -27,6 +27,7 @@ _STANDARD_EXTENSIONS = """
 """.split()  # noqa: SIM905
 # So many programs import these that each should not pay for it.
 _COMMON = ("collections", "csv", "dataclasses", "datetime", "hashlib", "json", "pathlib", "random", "_strptime")
+_M_ARENA_MAX = -8
 _EXTENSION = re.compile(r"/\w+(\.[\w-]+)?\.so$")
 _USELESS_EXTENSION = re.compile(r".*/lib-dynload/(_test|_?xx|_ctypes_test|_tkinter|_curses|readline|_g?dbm|nis).*")
 
@@ -58,6 +59,7 @@ def has_compiled_code(index: Index) -> bool:
 
 
 def _load_packages(preload: Sequence[str], index: Index) -> None:
+    _keep_to_one_arena()
     index.add_packages({name.partition(".")[0] for name in preload}, extras=True)
     needed = [needs for name, needs in NEEDS.items() if name in index.packages]
     if index.packages:
@@ -80,6 +82,16 @@ def _load_packages(preload: Sequence[str], index: Index) -> None:
         if _EXTENSION.search(path) and not _USELESS_EXTENSION.fullmatch(path):
             with contextlib.suppress(OSError):  # Only a program that imports it will mind.
                 ctypes.CDLL(path, sys.getdlopenflags())
+
+
+def _keep_to_one_arena() -> None:
+    """Before a package starts a thread as it is imported, for which glibc's malloc would make a second arena.
+
+    To make or shrink one it opens a file with its lock held, and the handler of that trap would wait for the lock.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 1)
 
 
 @contextlib.contextmanager

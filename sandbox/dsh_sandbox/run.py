@@ -53,7 +53,14 @@ class Run:
         self._names = vars(module)
         self._names["__builtins__"] = self._builtins
         sys.modules["tools"] = given["tools"]  # type: ignore[assignment]
-        files.attach(link.request, self._call_blocking, lambda: link.activity, self._is_first_version)
+        files.attach(
+            link.request,
+            self._call_blocking,
+            lambda: link.activity,
+            self._is_first_version,
+            own_code.is_own,
+            link.print,
+        )
         self._output = bindings.Output(link)
         self._place: int | None = None
         self._filename = graft.FILENAME
@@ -153,7 +160,7 @@ class Run:
         if self._place is not None:  # A commit in the session's next program would succeed, and keep nothing.
             for path in files.uncommitted_databases():
                 self._link.print(f"[The open transaction on {path} was rolled back: commit in the same program.]\n")
-        lost = files.finish(own_code.is_own, failed=failed, tell=None if self._place is None else self._link.print)
+        lost = files.finish(failed=failed, in_session=self._place is not None)
         self._link.send_last_printed()
         return lost
 

@@ -225,3 +225,43 @@ async def test_what_python_can_do_for_a_package_needs_no_trap(tmp_path, confinem
         assert await bench.value(code) == [True, "<a/>"]
         if preload:
             assert await bench.value("from lxml import etree\nreturn etree.parse('a.xml').getroot().tag") == "a"
+
+
+WRITE = "file = posix.open('a', os.O_WRONLY | os.O_CREAT | os.O_TRUNC); posix.write(file, b'new'); posix.close(file)"
+
+
+@pytest.mark.parametrize(
+    ("source", "left"),
+    [
+        (WRITE, {"a": b"new"}),
+        ("posix.unlink('a'); assert not os.path.exists('a')", {}),
+        (f"posix.unlink('a'); {WRITE}", {"a": b"new"}),
+        (f"{WRITE}; posix.unlink('a')", {}),
+        ("try:\n    1 / 0\nexcept Exception:\n    os.remove('a')", {}),
+        (
+            f"q = queue.Queue()\ndef work():\n    {WRITE}; q.put(1)\n_thread.start_new_thread(work, ()); q.get()",
+            {"a": b"new"},
+        ),
+    ],
+    ids=["write", "remove", "remove and write", "write and remove", "remove in a handler", "on a thread"],
+)
+@shared
+async def test_what_a_library_closes_or_removes_counts_only_if_its_call_returns(bench, root, source, left):
+    (root / "a").write_text("old")
+    # Its frames must not be the program's.
+    start = "import sys\nnames = {}\nexec('import _thread, os, posix, queue', names)\n"
+    call = f"exec(compile({source + chr(10)!r} + ending, 'library.py', 'exec'), names)"
+    result = await bench.run(f"{start}ending = '1 / 0'\ntry:\n    {call}\nexcept ZeroDivisionError:\n    pass")
+    assert result.value["logs"] == ["[/workspace/a is left as it was, as the call that was changing it failed.]"]
+    assert (root / "a").read_text() == "old"
+    assert "KeyError" in (await bench.run(f"{start}ending = ''\n{call}\nassert not sys.gettrace()\n{{}}[0]")).text
+    assert {path.name: path.read_bytes() for path in root.iterdir()} == left
+
+
+@shared
+async def test_one_call_of_a_library_can_write_more_files_than_fit_in_memory(bench, root):
+    source = "for name in range(10):\n    with _io.FileIO(str(name), 'w') as file:\n        file.write(b'x' * 2**23)"
+    await bench.value(
+        f"import _io\nballast = bytes(56 * 2**20)\nexec(compile({source!r}, 'library.py', 'exec'), {{'_io': _io}})"
+    )
+    assert [path.stat().st_size for path in root.iterdir()] == [2**23] * 10

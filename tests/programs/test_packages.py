@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 import sysconfig
+import textwrap
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -362,3 +363,81 @@ async def test_a_file_that_a_package_has_not_closed_is_finished_or_else_not_stor
     assert "still has it open; close it" in result.text
     await bench.value(f"{imports}{write}")
     assert await bench.value(f"{imports}return {read}") == [7]
+
+
+WRITERS = "import duckdb, numpy as np, openpyxl, pandas as pd, polars as pl, pyarrow as pa, pyarrow.parquet as pq\n"
+LATE_ERROR = "(select if(i < 9999, i, error('no')) n, 1 k from range(10000) t(i))"
+
+
+@pytest.fixture
+def old_files(bench, tmp_path):
+    """A workspace, and a function that gives the files in it."""
+    (tmp_path / "d/k=1").mkdir(parents=True)
+    for name in ("a", "d/k=1/b"):
+        (tmp_path / name).write_text("old")
+    for definition in workspace_tools(tmp_path, write=True, files=True):
+        bench.scope.register(definition)
+    return lambda: {
+        str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
+    }
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "pq.write_table('no table', 'a')",
+        "pq.write_table(pa.table({'n': [1]}), 'a', row_group_size=0)",
+        "pd.DataFrame({'n': [1]}).to_parquet('a', compression='none such')",
+        "await asyncio.to_thread(pq.write_table, 'no table', 'a')",
+        f"duckdb.sql({f'copy {LATE_ERROR} to a (format csv, use_tmp_file false)'!r})",
+        f"duckdb.sql({f'copy {LATE_ERROR} to d (format csv, partition_by k, overwrite)'!r})",
+        "pl.LazyFrame({'n': ['1', 'x']}).select(pl.col('n').cast(int)).sink_csv('a')",
+        "pd.DataFrame({'n': ['é']}).to_csv('a', encoding='ascii')",
+        "np.savetxt('a', ['x'])",
+        "book = openpyxl.Workbook(); book.active['A1'] = pd.Timestamp(0, tz='UTC'); book.save('a')",
+    ],
+)
+@shared
+async def test_a_library_that_fails_leaves_the_old_files_whether_or_not_the_program_goes_on(bench, old_files, write):
+    before = old_files()
+    assert kind_of(await bench.run(WRITERS + write)) == "exception"
+    assert old_files() == before
+    await bench.value(f"{WRITERS}try:\n    {write}\nexcept Exception:\n    pass\nawait tools.echo()")
+    assert old_files() == before
+
+
+@shared
+async def test_what_a_library_has_written_or_removed_stands_once_its_call_has_returned(bench, old_files):
+    code = """
+        pl.LazyFrame({"n": [1]}).sink_csv("a")
+        duckdb.sql("copy (select 2 n, 1 k) to d (format csv, partition_by k, overwrite)")
+        1 / 0
+    """
+    assert "ZeroDivisionError" in (await bench.run(WRITERS + textwrap.dedent(code))).text
+    assert old_files() == {"a": b"n\n1\n", "d/k=1/data_0.csv": b"n\n2\n"}
+
+
+@shared
+async def test_a_refusal_of_what_a_library_wrote_is_raised_by_its_call_and_loses_no_file(bench, old_files):
+    before = old_files()
+    bench.scope.guard(
+        lambda call: "not a" if call.arguments.get("path") == "a" and "content" in call.arguments else None
+    )
+    code = "try:\n    pq.write_table(pa.table({'n': [1]}), 'a')\nexcept PermissionError as error:\n    print(error)"
+    assert "not a" in (await bench.run(WRITERS + code)).value["logs"][0]
+    assert "not a" in (await bench.run(f"{WRITERS}duckdb.sql('copy (select 1) to a (format csv)')")).text
+    assert old_files()["a"] == before["a"]
+
+
+@linux_only
+@shared
+async def test_malloc_has_one_arena_as_a_second_would_open_a_file_with_its_lock_held(bench):
+    code = """
+        import ctypes
+        libc, text, size = ctypes.CDLL(None), ctypes.c_char_p(), ctypes.c_size_t()
+        libc.open_memstream.restype = ctypes.c_void_p
+        stream = ctypes.c_void_p(libc.open_memstream(ctypes.byref(text), ctypes.byref(size)))
+        libc.malloc_info(0, stream), libc.fclose(stream)
+        return text.value.count(b"<heap ")
+    """
+    assert await bench.value(code) == 1

@@ -56,12 +56,19 @@ def attach(
     call: Callable[[str, dict[str, Any]], tuple[bool, Any]],
     activity: Callable[[], int],
     is_first_version: Callable[[], bool],
+    is_own: Callable[[str], bool],
+    tell: Callable[[str], None],
 ) -> None:
-    """``activity`` gives a number that changes whenever the program has called a tool or waited."""
+    """``activity`` gives a number that changes whenever the program has called a tool or waited.
+
+    ``is_own`` says whether the code of a file is the program's, and ``tell`` prints a note for the model.
+    """
     TREE.installed.request = TREE.workspace.request = request
     TREE.workspace.call = call
     TREE.workspace.activity = activity
     TREE.workspace.is_first_version = is_first_version
+    TREE.workspace.library_calls.is_own = is_own
+    TREE.workspace.tell = tell
 
 
 def has_workspace() -> bool:
@@ -92,10 +99,10 @@ def uncommitted_databases() -> list[str]:
     return [path for path, database in databases.DATABASES.items() if database.is_in_transaction]
 
 
-def finish(is_program: Callable[[str], bool], *, failed: bool, tell: Callable[[str], None] | None = None) -> str:
+def finish(*, failed: bool, in_session: bool) -> str:
     """A program has ended. Stores what it left open, unless it ``failed``, and says which writes were lost.
 
-    In a session, files stay open for the next program. ``tell`` is then given a note of each that is not yet stored.
+    In a session, files stay open for the next program, and the model is told of each that is not yet stored.
     """
     workspace = TREE.workspace
     notes = list(REFUSALS)[-3:] if failed else []
@@ -107,9 +114,9 @@ def finish(is_program: Callable[[str], bool], *, failed: bool, tell: Callable[[s
 
     for bring in BEFORE_STORING:
         bring()
-    if tell is None and not failed and any(map(_is_unfinished, workspace.drafts)):
+    if not in_session and not failed and any(map(_is_unfinished, workspace.drafts)):
         _finalize_variables()
-    kept = [] if tell is None or workspace.is_first_version() else _keep_open(tell, failed=failed)
+    kept = _keep_open(failed=failed) if in_session and not workspace.is_first_version() else []
     drafts = [draft for draft in workspace.drafts if draft not in kept]
     if failed:
         workspace.drafts.clear()
@@ -126,9 +133,10 @@ def finish(is_program: Callable[[str], bool], *, failed: bool, tell: Callable[[s
     for database in list(databases.DATABASES.values()):
         with contextlib.suppress(Exception):
             database.finish()
+    is_own = workspace.library_calls.is_own
     for error in workspace.failed_stores:
         # One that a finalizer or this function swallowed has passed through none of the program's frames.
-        if not any(is_program(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)):
+        if not any(is_own(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)):
             notes.append(f"A file was not written: {type(error).__name__}: {error}")
     workspace.reset()
     workspace.drafts += kept
@@ -147,7 +155,7 @@ def _finalize_variables() -> None:
     gc.collect()
 
 
-def _keep_open(tell: Callable[[str], None], *, failed: bool) -> list[Draft]:
+def _keep_open(*, failed: bool) -> list[Draft]:
     """The drafts that outlast a session's program.
 
     Text is of use as far as it goes, so it is stored now. An unfinished workbook or archive is not, and must not take
@@ -168,7 +176,7 @@ def _keep_open(tell: Callable[[str], None], *, failed: bool) -> list[Draft]:
             draft.is_inherited = True
             kept.append(draft)
             if draft.is_changed:
-                tell(f"[{draft.path} is still open, and will be written when it is closed.]\n")
+                TREE.workspace.tell(f"[{draft.path} is still open, and will be written when it is closed.]\n")
     return kept
 
 

@@ -4,7 +4,8 @@ A draft is in memory, and reaches its path whole: when it is closed or synced, a
 a tool call if it has been flushed, or when the program ends. Three kinds of close only put the draft aside. One is by
 an exception, so that a program which fails halfway through a file leaves the old one. Another is of a file that is
 dropped while empty, as in ``open(path, "w").write(1 / 0)``, where no exception can be seen yet. The last is by the
-cyclic collector, which may run in the middle of a frame, and at another moment in a replay.
+cyclic collector, which may run in the middle of a frame, and at another moment in a replay. What a
+library closes may also wait for the end of its call, as `workspace` explains.
 
 A large draft that cannot be read sends its beginning ahead, in parts that the host keeps out of sight.
 """
@@ -24,6 +25,7 @@ class Store(Protocol):
     is_collecting: bool
 
     def store(self, draft: "Draft") -> None: ...
+    def hold(self, draft: "Draft") -> bool: ...
     def stage(self, draft: "Draft", position: int, data: bytes) -> None: ...
 
 
@@ -43,6 +45,7 @@ class Draft(Content):
         self.is_refused = False  # Whether a part of it has failed, after which it takes no more.
         self.is_text = False
         self.is_foreign = False  # Whether compiled code opened it, and so may hold a part of it until it closes it.
+        self.is_removal = False  # Whether it stands for the file's removal.
         self.is_inherited = False  # Whether an earlier program of the session left it open.
         self.layers: list[Any] = []  # Kept alive, or the collector might close them before the one above has flushed.
         self.outermost: Callable[[], Any] = lambda: None
@@ -50,6 +53,10 @@ class Draft(Content):
     @property
     def appends(self) -> bool:
         return self.arguments.get("action") == "append"
+
+    @property
+    def is_only_emptied(self) -> bool:
+        return self.is_changed and not (self.size or self.arguments or self.is_removal)
 
     def write_at(self, position: int, data: memoryview) -> None:
         if self.is_refused:
@@ -67,9 +74,9 @@ class Draft(Content):
                     self.send_ahead()
             position, data = position + len(piece), data[len(piece) :]
 
-    def send_ahead(self) -> None:
-        """Leave no more in memory than one call can take."""
-        while len(self.data) > (PART_BYTES if self.staged else WHOLE_BYTES):
+    def send_ahead(self, *, everything: bool = False) -> None:
+        """Leave no more in memory than one call can take, or nothing."""
+        while len(self.data) > (0 if everything else PART_BYTES if self.staged else WHOLE_BYTES):
             part = first_part(self.data[:PART_BYTES])
             self._workspace.stage(self, self.start, part)
             del self.changeable()[: len(part)]
@@ -87,7 +94,7 @@ class Draft(Content):
         self.is_open = False
         has_met_error = sys.exception() not in (None, self._error_at_open)
         self.is_interrupted = (has_met_error or (self.is_dropped and not self.size)) and not self.appends
-        if not self.is_interrupted and not self._workspace.is_collecting:
+        if not (self._workspace.hold(self) or self.is_interrupted or self._workspace.is_collecting):
             self.sync()
 
 

@@ -120,8 +120,7 @@ def _makedirs(name: Any, mode: int = 0o777, exist_ok: bool = False) -> None:
 
 
 def _remove(path: Any) -> None:
-    place, absolute = TREE.locate(path)
-    place.remove(absolute)
+    TREE.remove(path)
 
 
 def _rmdir(path: Any) -> None:

@@ -48,6 +48,14 @@ class Tree:
             return self.workspace, path
         return self.place_of(path), path
 
+    def remove(self, given: Any, *, is_foreign: bool = False) -> None:
+        """``is_foreign`` says that compiled code asks for it."""
+        place, path = self.locate(given)
+        if place is self.workspace:
+            self.workspace.unlink(path, is_foreign=is_foreign)
+        else:
+            place.remove(path)
+
     def copy(self, source: Any, target: Any, *, keep_mode: bool = False, keep_time: bool = False) -> None:
         place, path = self.locate(source)
         with place.peeking():
@@ -68,6 +76,8 @@ class Tree:
             return
         if is_within(new, old):
             raise failure(errno.EINVAL, new)
+        if not moved.is_folder:
+            self.workspace.cancel_removal(new)
         replaced = new_place.find(new)
         if replaced and replaced.is_folder != moved.is_folder:
             raise failure(errno.EISDIR if replaced.is_folder else errno.ENOTDIR, new)

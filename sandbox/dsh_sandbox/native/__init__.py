@@ -9,7 +9,7 @@ All this is convenience. The kernel has refused the call before the handler runs
 """
 
 from ..files import handles
-from . import calls, mappings, traps, turns
+from . import calls, mappings, tracing, traps, turns
 
 
 def install(memory_mb: int) -> None:
@@ -18,3 +18,4 @@ def install(memory_mb: int) -> None:
     mappings.install()
     traps.install(calls.table(memory_mb))
     turns.install()
+    tracing.install()

@@ -21,6 +21,7 @@ from ..files import handles
 from ..files.drafts import Draft
 from ..files.handles import RawFile
 from ..files.place import Content, failure
+from ..files.tree import TREE
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR = -100, 0x100, 0x200
 _RENAME_NOREPLACE = 1
@@ -51,6 +52,8 @@ class _Opened:
 
 
 _opened: "weakref.WeakKeyDictionary[Content, _Opened]" = weakref.WeakKeyDictionary()
+# The paths that it has opened to change in place. A database that removes its journal must find it gone, come what may.
+_journals: set[str] = set()
 
 
 def table(memory_mb: int) -> dict[str, Callable[..., int | None]]:
@@ -114,6 +117,10 @@ def _open(folder: int, address: int, flags: int, mode: int, *_: int) -> int:
     file.name = posixpath.abspath(path)
     if isinstance(file.content, Draft):
         file.content.is_foreign = True
+        if flags & os.O_APPEND or (flags & os.O_RDWR and not flags & os.O_TRUNC):
+            _journals.add(file.name)
+        elif not flags & os.O_RDWR:  # A call that fails may leave it open, for a later one to close.
+            TREE.workspace.hold(file.content)
     _opened[file.content] = _Opened(file.name)
     return number
 
@@ -165,7 +172,11 @@ def _read_link(folder: int, address: int, *_: int) -> NoReturn:
 
 
 def _unlink(folder: int, address: int, flags: int, *_: int) -> None:
-    (os.rmdir if flags & _AT_REMOVEDIR else os.remove)(_path(folder, address))
+    path = _path(folder, address)
+    if flags & _AT_REMOVEDIR:
+        os.rmdir(path)
+    else:
+        TREE.remove(path, is_foreign=TREE.absolute(path) not in _journals)
 
 
 def _rename(old_folder: int, old: int, new_folder: int, new: int, flags: int, *_: int) -> None:

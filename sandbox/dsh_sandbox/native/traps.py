@@ -30,7 +30,6 @@ class _Registers(NamedTuple):
 _REGISTERS = {"x86_64": _Registers(40, 13, (8, 9, 12, 2, 0, 1)), "aarch64": _Registers(184, 0, (0, 1, 2, 3, 4, 5))}
 _CALL_OFFSET = 24  # Of si_syscall in a siginfo_t.
 _SA_SIGINFO, _SA_NODEFER = 4, 0x40000000  # The handler's own work can be trapped, and a blocked SIGSYS would kill.
-_M_ARENA_MAX = -8
 _DEALLOC_OFFSET = 48  # Of tp_dealloc in a PyTypeObject.
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, use_errno=True)
 _kept: list[object] = []  # C has pointers to these.
@@ -81,9 +80,6 @@ def install(calls: Mapping[str, Callable[..., int | None]]) -> None:
     handler = _Handler(handle)
     _kept.append(handler)
     libc = ctypes.CDLL(None)
-    # To make a second arena, glibc's malloc would open a file, and the handler would then call malloc.
-    if hasattr(libc, "mallopt"):
-        libc.mallopt(_M_ARENA_MAX, 1)
     action = struct.pack("P128xi4xP", ctypes.cast(handler, ctypes.c_void_p).value, _SA_SIGINFO | _SA_NODEFER, 0)
     if libc.sigaction(signal.SIGSYS, action, None):
         raise OSError("SIGSYS cannot be handled")
