@@ -80,6 +80,8 @@ def test_an_edge_imports_only_public_names_from_below(layer):
             return True
         if parts[0] == "_screening":  # Redaction must reach a file's bytes before a tool cuts them.
             return layer in ("policies", "workspace")
+        if parts[0] == "_tool_names":
+            return layer in ("policies", "cli")
         if parts[0] == "_core":
             is_shared = ".".join(parts[1:3]) in SHARED_WITH_EDGES
             return is_shared or path.relative_to(PACKAGE).as_posix().startswith(MAY_USE_THE_CORE)

@@ -17,7 +17,7 @@ def call_views(t):
             "Do", "read", {"n": 1}, [d.TextBlock(t)], [d.FileLocation("b.txt", 3)]
         ),
         f"{t}\nin {t}": d.TerminalCallView("ls", t, t),
-        f"{t} (new file)\n@@ -0,0 +1 @@\n+{t}": d.DiffCallView("Write", [d.FileDiff(t, None, t)]),
+        f"{t} (whole file)\n@@ -0,0 +1 @@\n+{t}": d.DiffCallView("Write", [d.FileDiff(t, None, t)]),
     }
 
 

@@ -131,3 +131,14 @@ async def test_a_name_that_is_no_tool_is_logged_once_with_the_nearest(caplog):
 async def test_a_pattern_that_only_its_case_keeps_from_a_tool_is_logged(caplog):
     assert await outcome({"ask": ["Git_p*h", "Other_*"], "allow": ["git_*"]}) == ["ran"]
     assert caplog.messages == ["the permission rules name 'Git_p*h', which is no tool; the nearest is 'git_push'"]
+
+
+async def test_a_pattern_with_two_letters_swapped_is_logged(caplog):
+    assert await outcome({"ask": ["gti_*", "gitlab_*"]}) == ["ran"]
+    assert caplog.messages == ["the permission rules name 'gti_*', which is no tool; the nearest is 'git_push'"]
+
+
+@pytest.mark.parametrize("name", ["git_push\r", "git_push\n", "\ufeffgit_push", " git_*"])
+async def test_a_name_as_a_files_line_has_it_is_refused(name):
+    with pytest.raises(ValueError, match="would match no tool"):
+        await outcome({"deny": [name]})

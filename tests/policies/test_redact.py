@@ -317,3 +317,10 @@ async def test_what_a_listener_adds_is_redacted_before_it_is_spilled_or_logged(t
         assert "sk-" not in (await runtime.execute(program("await tools.echo(value=1)"))).text
     assert [path.read_text() for path in tmp_path.glob("*.txt")] == [f"{STARS} " * 200] * 2
     assert "sk-Z" not in (tmp_path / "log.jsonl").read_text()
+
+
+@pytest.mark.parametrize(("pattern", "cause"), [("\bsk-[a-z]+", "backspace"), ("sk-[a-z]+\r", "carriage return")])
+async def test_a_pattern_that_a_slip_would_keep_from_matching_is_refused(pattern, cause):
+    async with open_runtime() as runtime:
+        with pytest.raises(ValueError, match=cause):
+            redact(runtime, [pattern])

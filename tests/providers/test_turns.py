@@ -10,15 +10,18 @@ import pytest
 
 from dsh_sched import (
     AbortSignal,
+    Ask,
     FullSchema,
     ImageBlock,
     TextBlock,
     ToolRunContext,
     UserMessage,
     aio,
+    open_runtime,
     providers,
     tool,
 )
+from dsh_sched.store import MemoryStore
 from providers.wire_formats import (
     ANTHROPIC,
     APIS,
@@ -239,3 +242,47 @@ def test_a_large_reply_is_read_in_a_thread_if_there_is_one(api, in_runtime, ran,
         turn = await api.provider.run(scope, api.reply([("a", "echo", json.dumps({"text": text}))]))
         assert checked(api, turn) == ran == [text]
         assert [reader is not threading.current_thread() for reader in readers] == [has_threads]
+
+
+@pytest.mark.parametrize(
+    ("odd", "cut"),
+    [
+        (("c", "echo", '{"text":'), False),
+        (("c", "echo", "[1]"), False),
+        (("c", "echo", '{"text": "cut short"}'), True),
+        (("c", "no such tool!", "{}"), False),
+        (("", "echo", '{"text": "two"}'), False),
+        (("a", "echo", '{"text": "two"}'), False),
+    ],
+)
+async def test_a_suspended_turn_goes_on_from_its_assistant_message_as_from_the_reply(api, odd, cut):
+    async def answers_when_resumed(from_assistant):
+        ran = []
+
+        @tool
+        async def echo(text: str = "default") -> str:
+            ran.append(text)
+            return text
+
+        async with open_runtime(store=MemoryStore()) as runtime:
+            runtime.register(echo)
+            runtime.guard(lambda execution: Ask() if execution.arguments == {"text": "one"} else None)
+            events = api.events([TWO[0], odd], cut=cut)
+            turn = await api.provider.run_stream(runtime, events, run_id="r")
+            options = {"run_id": "r", "answers": {item.id: "allowed-once" for item in turn.batch.pending}}
+            if from_assistant:
+                turn = await api.provider.run(runtime, turn.assistant, **options)
+            else:
+                turn = await api.provider.run_stream(runtime, events, **options)
+        return checked(api, turn), ran
+
+    texts, ran = await answers_when_resumed(from_assistant=True)
+    assert (texts, ran) == await answers_when_resumed(from_assistant=False)
+    assert texts[0] == "one" and "default" not in ran
+
+
+async def test_the_calls_of_another_api_are_not_taken_for_output_items():
+    async with open_runtime() as runtime:
+        for other in (CHAT.reply(TWO)["choices"][0]["message"]["tool_calls"], ANTHROPIC.reply(TWO)["content"]):
+            with pytest.raises(ValueError, match="not output items"):
+                await RESPONSES.provider.run(runtime, other)

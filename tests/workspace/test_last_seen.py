@@ -450,3 +450,25 @@ async def test_a_database_is_not_copied_without_the_rows_in_its_wal_file(root):
             assert "is in use" in (await runtime.execute(copy)).text
             host.execute("pragma wal_checkpoint(truncate)")
             assert (await runtime.execute(copy)).value["result"] == [[1]]
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+@pytest.mark.parametrize("before", [None, "old"])
+@pytest.mark.parametrize("meanwhile", [None, "theirs"])
+async def test_an_approval_does_not_cover_what_was_written_while_it_waited(root, make, is_durable, before, meanwhile):
+    async def wait(request):
+        if meanwhile:
+            await anyio.sleep(0.02)  # A file's times are those of the kernel's last tick.
+            make({"f": meanwhile})
+        return "allowed-once"
+
+    make({"f": before} if before else {})
+    async with open_workspace(root, store=MemoryStore()) as runtime:
+        policies.permissions(runtime, ask=["write_file"])
+        if is_durable:
+            (item,) = (await runtime.run_batch([WRITE], run_id="r")).pending
+            (result,) = (await runtime.resume("r", {item.id: await wait(item)})).results
+        else:
+            result = await runtime.agent("a", approver=wait).execute(WRITE)
+    assert (root / "f").read_text() == (meanwhile or "mine")
+    assert ("while this call waited" in result.text) == result.is_error == bool(meanwhile)

@@ -293,3 +293,24 @@ async def test_copytree_reports_the_hidden_files_that_it_left_out(call, root):
     code = "import shutil\nshutil.copytree('app', 'b', ignore=shutil.ignore_patterns('.env*'))"
     assert not (await call("run_code", description="Copy", code=code)).is_error
     assert os.listdir(root / "a") == os.listdir(root / "b") == ["main.py"]
+
+
+async def test_the_store_of_another_runtime_is_protected_under_any_name(root):
+    with open_store(root / "notes.txt") as store:
+        store.hold("s", "r", create=True).append([b"a made-up secret"])
+        async with open_runtime() as runtime:
+            for definition in workspace_tools(root, write=True, files=True):
+                runtime.register(definition)
+            for path in ("notes.txt", "notes.txt-wal"):
+                calls = [
+                    ToolCall("", "read_file", {"path": path, "encoding": "base64"}),
+                    ToolCall("", "write_file", {"path": path, "content": ""}),
+                    ToolCall("", "write_file", {"path": path, "action": "remove"}),
+                ]
+                results = (await runtime.run_batch(calls)).results
+                assert [result.error and result.error.info.code for result in results] == ["PROTECTED"] * 3
+
+
+def test_a_pattern_with_a_line_ending_is_refused(root):
+    with pytest.raises(ValueError, match="hidden cannot have"):
+        workspace_tools(root, hidden=["secrets\r"])

@@ -165,3 +165,11 @@ async def test_a_change_keeps_the_acl_and_attributes_and_gains_none(root, call, 
     before = rights()
     await call(name, path="f", **arguments)
     assert ((root / "f").read_text(), rights()) == ("new", before)
+
+
+async def test_an_edit_of_nothing_but_line_endings_changes_them(root, call, make):
+    make({"f": "#!/bin/sh\r\necho hi\r\n"})
+    assert not (await call("edit_file", path="f", old="\r\n", new="\n", replace_all=True)).is_error
+    assert (root / "f").read_bytes() == b"#!/bin/sh\necho hi\n"
+    assert not (await call("edit_file", path="f", old="\n", new="\r\n", replace_all=True)).is_error
+    assert (root / "f").read_bytes() == b"#!/bin/sh\r\necho hi\r\n"

@@ -144,7 +144,7 @@ def _numbered(lines: Sequence[tuple[int, str]]) -> Iterator[Text]:
 
 def _diff_lines(diffs: Iterable[FileDiff]) -> Iterator[Text]:
     for diff in diffs:
-        yield from _lines(diff.path + " (new file)" * (diff.old_text is None), "magenta")
+        yield from _lines(diff.path + " (whole file)" * (diff.old_text is None), "magenta")
         old, new = ([line.plain for line in _lines(text)] for text in (diff.old_text, diff.new_text))
         changes: Iterable[str]
         if min(len(old), len(new)) > _MAX_DIFFED_LINES:

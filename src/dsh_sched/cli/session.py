@@ -2,8 +2,6 @@
 
 import argparse
 import contextlib
-import difflib
-import fnmatch
 import functools
 import logging
 import os
@@ -25,6 +23,7 @@ from dsh_sched import (
     ToolPresentationMode,
     open_runtime,
 )
+from dsh_sched._tool_names import misspelling
 from dsh_sched.log import FileLog
 from dsh_sched.mcp import ServerConfig, mount
 from dsh_sched.store import RunStore
@@ -189,24 +188,14 @@ def _all_servers(
 
 
 def _check_rules(config: Config, scope: Scope, servers: Mapping[str, ServerConfig]) -> None:
-    """A misspelt name in a rule would leave its tool unguarded.
-
-    A tool may rightly be absent if its flag is off, or if its server has no tools, as when that is down. A
-    pattern with a wildcard is misspelt if only its case keeps it from a tool.
-    """
+    """A tool may rightly be absent if its flag is off, or if its server has no tools, as when that is down."""
     names = [schema.name for schema in scope.schemas()]
     down = tuple(f"{server}__" for server in servers if not any(name.startswith(f"{server}__") for name in names))
-    known = [*names, *_OPTIONAL_TOOLS, *down]
     for kind in ("deny", "ask", "allow"):
         for name in config.policies.get("permissions", {}).get(kind, ()):
-            if name in known or name.startswith(down) or any(fnmatch.fnmatchcase(tool, name) for tool in known):
-                continue
-            meant = [tool for tool in known if fnmatch.fnmatchcase(tool.lower(), name.lower())]
-            if meant or not set(name) & set("*?["):
-                nearest = difflib.get_close_matches(name.lower(), meant or names, n=1, cutoff=0)
-                advice = f"; the nearest is {nearest[0]!r}" if nearest else ""
+            if not name.startswith(down) and (fault := misspelling(name, names, [*_OPTIONAL_TOOLS, *down])):
                 with blaming(config.source, "permissions"):
-                    raise ValueError(f"{kind} names {name!r}, which is no tool{advice}")
+                    raise ValueError(f"{kind} names {fault}")
 
 
 def _advise_once(scope: Scope) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dsh_sched import Scope
 
 from .._core.runtime.inherited import add_limit
-from ._names import NamePatterns
+from .._tool_names import NamePatterns
 
 
 def limit(

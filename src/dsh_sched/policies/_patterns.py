@@ -188,6 +188,10 @@ def _compiled(place: int, pattern: object) -> re.Pattern[str]:
         raise TypeError(f"patterns[{place}] must be a regular expression for text, not a {type(pattern).__name__}")
     try:
         given = re.compile(pattern)
+        if "\b" in given.pattern:
+            raise ValueError(f"patterns[{place}] has a backspace; for \\b, use a raw string or TOML's single quotes")
+        if given.pattern.endswith(("\r", "\r\n")):
+            raise ValueError(f"patterns[{place}] ends in a carriage return, as a line read from a file may; strip it")
         source = re.sub(r"\\.", lambda escape: _LINE_ANCHORS.get(escape[0], escape[0]), given.pattern)
         return re.compile(source, given.flags | re.MULTILINE)
     except re.error as error:

@@ -1,13 +1,12 @@
 """Allow, ask and deny rules by tool name."""
 
-import difflib
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Literal
 
 from dsh_sched import Allow, Ask, Deny, PreToolDecision, Scope, ToolErrorInfo, ToolExecution
 
-from ._names import NamePatterns, matches
+from .._tool_names import NamePatterns, misspelling
 
 logger = logging.getLogger("dsh_sched")
 
@@ -61,18 +60,9 @@ def permissions(
 
 
 def _warn_of_unknown_names(unchecked: list[str], *scopes: Scope) -> None:
-    """A misspelt name leaves its tool unguarded. Tools may be added after the rules, so this waits for a call.
-
-    A pattern with a wildcard may be meant for tools to come. It is misspelt if only its case keeps it from a tool.
-    """
+    """Tools may be added after the rules, so this waits for a call."""
     tools = {schema.name for scope in scopes for schema in scope.schemas()}
-    known = {*tools, *_RESERVED}
     while unchecked:
         name = unchecked.pop(0)
-        if any(scope.get(name) for scope in scopes) or any(matches(tool, name) for tool in known):
-            continue
-        meant = [tool for tool in known if matches(tool.lower(), name.lower())]
-        if meant or not set(name) & set("*?["):
-            nearest = difflib.get_close_matches(name, meant or tools, n=1, cutoff=0)
-            advice = f"; the nearest is {nearest[0]!r}" if nearest else ""
-            logger.warning("the permission rules name %r, which is no tool%s", name, advice)
+        if not any(scope.get(name) for scope in scopes) and (fault := misspelling(name, tools, _RESERVED)):
+            logger.warning("the permission rules name %s", fault)

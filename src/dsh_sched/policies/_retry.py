@@ -10,7 +10,7 @@ import anyio
 from dsh_sched import Scope, ToolExecution, ToolExecutionResult
 
 from .._core.pipeline.call import call_of
-from ._names import NamePatterns
+from .._tool_names import NamePatterns
 
 logger = logging.getLogger("dsh_sched")
 

@@ -81,6 +81,8 @@ class _ResponsesReply(Reply[list[Any]]):
             raise ValueError(f"the response is still {status}; wait for it to end")
         self._finish(response, status)
         expect(response.get("output"), list, "a response's output")
+        if any(item.get("type") in ("function", "tool_use") or "tool_calls" in item for item in self._held.values()):
+            raise ValueError("these are not output items; pass the message to openai_chat, or to anthropic")
         self.release_rest()
 
     def feed(self, event: Json) -> None:

@@ -9,6 +9,7 @@ from dsh_sched._core.pipeline.call import call_of
 from dsh_sched._core.pipeline.hooks import EXECUTE, POST_EXECUTE, REDACT
 from dsh_sched._core.ptc.leftovers import leave
 from dsh_sched._core.runtime.scopes import notes_of, reserved_files_of
+from dsh_sched._core.stores.interface import APPLICATION_ID
 from dsh_sched.store import RunBusyError, RunStore, StoreError
 
 
@@ -41,6 +42,16 @@ def caller_key(execution: ToolExecution) -> str | None:
 
 def is_in_session(execution: ToolExecution) -> bool:
     return isinstance(execution.scope, Agent) and execution.scope.session is not None
+
+
+def asked_at(execution: ToolExecution) -> float | None:
+    """When somebody was asked to approve the call, if anybody was."""
+    return call_of(execution.token).asked_at
+
+
+def is_store(start: bytes) -> bool:
+    """Whether a file that begins so is the SQLite store of any runtime."""
+    return start.startswith(b"SQLite format 3\0") and start[68:72] == APPLICATION_ID
 
 
 def has_succeeded(token: ToolExecutionToken) -> bool:

@@ -156,7 +156,7 @@ def _checked(option: str, patterns: Iterable[str] | None, defaults: tuple[str, .
         sign, rest = ("!", pattern[1:]) if pattern.startswith("!") else ("", pattern)
         rest = rest.removeprefix("**/").removesuffix("/**")
         rest = rest[1:] if rest.startswith("./") else rest
-        if not parts_of(rest) or ".." in parts_of(rest) or "**" in rest or re.search(r"\{.*,.*\}", rest):
+        if not parts_of(rest) or ".." in parts_of(rest) or re.search(r"\*\*|\{.*,.*\}|[\r\n]", rest):
             raise ValueError(
                 f"{option} cannot have {pattern!r}: a pattern is a name or a path below the root, with *, ? and [...]"
             )

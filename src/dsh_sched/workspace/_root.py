@@ -26,7 +26,7 @@ from dsh_sandbox.file_names import folded
 from dsh_sched import ToolArgsError, ToolError, ToolExecution
 
 from ._descriptors import opened
-from ._host import reserved_files
+from ._host import is_store, reserved_files
 from ._nearest import describe_lookalike
 from ._protection import DRAFT, Protection, Rules
 from ._replacing import copy_rights, has_same_rights, turn_in
@@ -158,6 +158,7 @@ class Root:
             self._check_twins(name, _regular(name, os.lstat(leaf, dir_fd=folder)))
             with opened(leaf, os.O_RDONLY | os.O_NONBLOCK, folder) as descriptor:
                 status = _regular(name, os.fstat(descriptor))
+                _check_no_store(name, folder, leaf, descriptor)
                 with open(descriptor, "rb", closefd=False) as file:
                     yield file, status
 
@@ -468,6 +469,16 @@ def _set_details(descriptor: int, mode: int | None, modified: float | None) -> N
         os.fchmod(descriptor, mode)
     if modified is not None:
         os.utime(descriptor, (modified, modified))
+
+
+def _check_no_store(name: str, folder: int, leaf: str, descriptor: int) -> None:
+    """The rules know this runtime's store by its path. That of any other has secrets too, and so has its log."""
+    start = os.pread(descriptor, 100, 0)
+    if leaf.endswith("-wal"):
+        with contextlib.suppress(OSError), opened(leaf[:-4], os.O_RDONLY | os.O_NONBLOCK, folder) as database:
+            start = os.pread(database, 100, 0)
+    if is_store(start):
+        raise WorkspaceError(f"{name!r} is a store of durable runs, so no file tool can use it", code="PROTECTED")
 
 
 def _regular(name: str, status: os.stat_result) -> os.stat_result:

@@ -2,8 +2,8 @@
 
 A read notes the file's *version*, and so does a write, as the writer knows what it left. Replacing or removing a
 file fails if it has a note and another version now. A file without a note may be replaced, unless the agent has
-listed its folder and it was not there. An edit or an append replaces nothing, so it never fails for this, and keeps
-a note current only if that was current before.
+listed its folder and it was not there, or it has changed since somebody was asked to approve the call. An edit or an
+append replaces nothing, so it never fails for this, and keeps a note current only if that was current before.
 
 A note also has ``unread``, the first line that the agent has yet to see. It is set when a changed file is read only
 in part, or when policy alters or withholds a read, and then the file cannot be replaced until it has been read to
@@ -115,8 +115,11 @@ class Seen:
         """Raise unless the agent may replace or remove this version of the file."""
         note = self._last_seen(name)
         if note is None:
-            return
-        if note.is_withheld or note.is_screened:
+            asked_at = _host.asked_at(self._execution)
+            if version == ABSENT or asked_at is None or self._root.status(name).st_ctime <= asked_at:
+                return
+            problem = "it was made or changed while this call waited for approval; read it first"
+        elif note.is_withheld or note.is_screened:
             problem = "policy hid a part of it when it was read; change it with edit_file"
         elif version == note.version:
             if note.unread is not None:

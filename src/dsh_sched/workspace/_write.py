@@ -234,9 +234,12 @@ def _replace_in_view(name: str, data: bytes, old: bytes, new: bytes, replace_all
 
 
 def _replace(name: str, data: bytes, old: bytes, new: bytes, replace_all: bool) -> tuple[bytes, int]:
-    """A model cannot see line endings, so ``old`` may stand for lines that end in CRLF."""
+    """A model cannot see line endings, so ``old`` may stand for lines that end in CRLF, and ``new`` gets the same.
+
+    An edit that differs only in its line endings is meant to change those.
+    """
     if _is_crlf(data):
-        old, new = _to_crlf(old), _to_crlf(new)
+        old, new = _to_crlf(old), new if old != new and _to_crlf(new) == old else _to_crlf(new)
     pairs = [(old, new)] if _to_crlf(old) == old else [(_to_crlf(old), _to_crlf(new)), (old, new)]
     # Text has no NUL or 0xFF, so these can hold the places of the two spellings.
     marks = dict(zip((b"\0", b"\xff"), pairs, strict=False))

@@ -65,6 +65,8 @@ class RecordedCall:
         self._above: BodyReplay | None = None
         self._has_stored_start = False
         self._stored_result: ToolExecutionResult | None = None
+        if past.approval is not None:
+            call.note_asking(past.approval.entry.get("time"))
         if past.defaults is not None:
             call.arguments.keep_defaults(freeze(past.defaults["defaults"]))
 

@@ -27,6 +27,13 @@ def is_same_call(entry: Entry, name: str, arguments: Any) -> bool:
     return request_of(entry["name"], recorded_arguments(entry)) == request_of(name, arguments)
 
 
+def is_mended_call(entry: Entry, name: str, arguments: Any) -> bool:
+    """Whether this can be the recorded call as a history holds it, which takes no broken name or arguments."""
+    recorded = recorded_arguments(entry)
+    has_its_name = name == entry["name"] or entry["tool"] is None
+    return has_its_name and (not isinstance(recorded, dict) or is_same_call(entry, entry["name"], arguments))
+
+
 def digest_of(definition: ToolDefinition | None) -> str | None:
     """A digest of what a tool takes and gives. New wording changes no tool."""
     if definition is None:

@@ -2,24 +2,31 @@
 
 from typing import Any
 
+import attrs
+
 from ..pipeline.call import Call
-from ..pipeline.execution import ToolCall
+from ..pipeline.execution import ToolCall, snapshot_of
+from ..scheduler.suspending import Match
 from ..values.pending import Pending
-from ..values.results import ToolExecutionResult
 from .calls import record_call
-from .fingerprints import is_same_call, recorded_arguments
+from .fingerprints import is_mended_call, is_same_call, recorded_arguments
 from .history import CallPast
 from .replay import BodyReplay
 from .run import Run
 
 
 class RunLedger:
-    """The run's own batch has the same calls each time, in the same order. One that was cut off may have more."""
+    """The run's own batch has the same calls each time, in the same order. One that was cut off may have more.
+
+    A provider's history has a new id for a blank or repeated one, and mends a call that was malformed. Such a call
+    stands for the recorded one, and it is the recorded one that is answered.
+    """
 
     def __init__(self, run: Run) -> None:
         self.run = run
         self._count = 0
         self._checked = 0  # So many calls are known to be the recorded ones.
+        self._mended: set[int] = set()  # The numbers of those among them that came mended, from 1.
 
     def recorded_calls(self) -> list[ToolCall]:
         """The calls as they were first given."""
@@ -36,11 +43,15 @@ class RunLedger:
     def trust_recorded_calls(self) -> None:
         self._checked = len(self.run.history.batch)
 
-    def match(self, call: ToolCall, snapshot: Any) -> tuple[str | None, ToolExecutionResult | None]:
+    def match(self, call: ToolCall, snapshot: Any) -> Match:
         if self._count >= self._checked:
             self._check(self._count, call, snapshot)
         self._count += 1
-        return _known_of(self._last_past())
+        past = self._last_past()
+        if past is not None and self._count in self._mended:
+            arguments = recorded_arguments(past.entry)
+            call, snapshot = ToolCall(call.call_id, past.entry["name"], arguments), snapshot_of(arguments)
+        return _matched(call, snapshot, past)
 
     def attach(self, state: Call, given_id: str) -> None:
         more = {} if given_id == state.call_id else {"givenId": given_id}
@@ -67,18 +78,20 @@ class RunLedger:
         if index >= len(recorded):
             if self.run.history.is_closed:
                 raise self._other_calls(f"it has only {len(recorded)}")
-        elif call.call_id != _given_id(recorded[index].entry):
+        elif call.call_id not in (_given_id(recorded[index].entry), recorded[index].entry["callId"]):
             raise self._other_calls(f"call {index + 1} has another id")
         elif not is_same_call(recorded[index].entry, call.name, snapshot):
-            raise self._other_calls(f"call {index + 1} has another tool or other arguments")
+            if not is_mended_call(recorded[index].entry, call.name, snapshot):
+                raise self._other_calls(f"call {index + 1} has another tool or other arguments")
+            self._mended.add(index + 1)
 
     def _check_count(self, count: int) -> None:
         if count < len(self.run.history.batch):
             raise self._other_calls(f"it has {len(self.run.history.batch)}, not {count}")
 
     def _other_calls(self, detail: str) -> ValueError:
-        run_id = self.run.run_id
-        return ValueError(f"run {run_id!r} exists, with other calls: {detail}. Give each batch a run_id of its own")
+        advice = "To go on with it, call resume. Only a new batch needs a run_id of its own"
+        return ValueError(f"run {self.run.run_id!r} exists, with other calls: {detail}. {advice}")
 
 
 class NestedLedger:
@@ -89,9 +102,9 @@ class NestedLedger:
         self._replay = replay
         self._path = path
 
-    def match(self, call: ToolCall, snapshot: Any) -> tuple[str | None, ToolExecutionResult | None]:
+    def match(self, call: ToolCall, snapshot: Any) -> Match:
         self._matched = self._replay.match(self._path, call.name, snapshot)
-        return _known_of(self._matched[1])
+        return _matched(call, snapshot, self._matched[1])
 
     def attach(self, state: Call, given_id: str) -> None:
         record_call(self.run, state, *self._matched, agent=list(self._path)).follow(self._replay)
@@ -108,5 +121,7 @@ def _given_id(entry: dict[str, Any]) -> str:
     return given_id
 
 
-def _known_of(past: CallPast | None) -> tuple[str | None, ToolExecutionResult | None]:
-    return (None, None) if past is None else (past.entry["callId"], past.final_result())
+def _matched(call: ToolCall, snapshot: Any, past: CallPast | None) -> Match:
+    if past is None:
+        return Match(call, snapshot, None)
+    return Match(attrs.evolve(call, call_id=past.entry["callId"]), snapshot, past.final_result())

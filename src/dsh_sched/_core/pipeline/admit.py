@@ -22,7 +22,9 @@ _NOT_APPROVED = {
     "cancelled": "the request was cancelled",
     "unavailable": "no one is available to give it",
 }
-_NO_APPROVER = 'there is no approver; the host can run calls in runtime.agent("name", approver=...)'
+_NO_APPROVER = (
+    'there is no approver; the host can run calls in runtime.agent("name", approver=...), or give the batch a run_id'
+)
 
 
 async def admit(call: Call) -> Outcome | None:
@@ -103,7 +105,8 @@ def _refusal_on_entry(call: Call) -> ToolExecutionFailure | None:
     malformed = call.arguments.malformed
     if malformed is None:
         return call.obstacle()
-    message = f"the arguments are not valid JSON ({malformed.problem}); send them again as one JSON object"
+    fault = "are not valid JSON" if malformed.text else "cannot be used"
+    message = f"the arguments {fault} ({malformed.problem}); send them again as one JSON object"
     return call.obstacle() or failure_from(ToolArgsError(message))
 
 
@@ -163,6 +166,7 @@ async def _seek_approval(call: Call, ask: Ask) -> ToolExecutionFailure | Parked 
     """Each request is followed by one decision, whatever happens to the approver."""
     secrets = call.arguments.secrets()
     _enter(call, ApprovalAsked(struck(ask.reason, secrets) if secrets and ask.reason else ask.reason))
+    call.note_asking(call.scope_state.stamps.wall_time())
     record, word = call.record, "cancelled"
     try:
         refusal = call.obstacle()  # The log may have failed, or a watcher may have aborted the call.

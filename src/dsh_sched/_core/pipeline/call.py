@@ -155,7 +155,7 @@ class Call:
     __slots__ = (
         *("batch_state", "scope_state", "call_id", "name", "schema", "uid", "context", "watchers", "watchers_below"),
         *("record", "signal", "arguments", "binding", "stop", "attempts", "phase", "result", "is_reviewed", "mode"),
-        *("waited_for", "last_work", "_execution", "_stable_key", "__weakref__"),
+        *("waited_for", "asked_at", "last_work", "_execution", "_stable_key", "__weakref__"),
     )
     mode: ToolExecutionMode  # How the scheduler started the call. This and the next are set when it begins.
     waited_for: str | None  # The uid of the last conflicting call to end before this one could start.
@@ -182,6 +182,7 @@ class Call:
         self.phase = _QUEUED
         self.is_reviewed = False
         self.record: CallRecord | None = None
+        self.asked_at: float | None = None  # When somebody was first asked to approve it, by the machine's clock.
         self.watchers_below: tuple[Watcher, ...] = ()  # They hear of the approvals of every call beneath this one.
         self.last_work: tuple[Callable[[], None], ...] = ()  # It may block, and is done at the commit's end.
         self._execution: ToolExecution | None = None
@@ -223,6 +224,9 @@ class Call:
 
     def make_durable(self, record: CallRecord) -> None:
         self.record = record
+
+    def note_asking(self, time: float | None) -> None:
+        self.asked_at = self.asked_at or time
 
     def add_last_work(self, work: Callable[[], None]) -> None:
         """From any thread."""

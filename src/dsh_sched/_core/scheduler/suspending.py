@@ -1,9 +1,7 @@
 """The collector of a batch in a durable run, whose calls may have results already, or get none before it returns."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
-
-import attrs
+from typing import Any, NamedTuple, Protocol
 
 from ..pipeline.call import Call, RunRecord
 from ..pipeline.execution import ToolCall, ToolExecutionToken, snapshot_of
@@ -17,14 +15,22 @@ from .rules import Rules
 from .snapshots import checked_call
 
 
+class Match(NamedTuple):
+    """A call as the record has it, with its frozen arguments, and its result if it has committed."""
+
+    call: ToolCall
+    snapshot: Any
+    result: ToolExecutionResult | None
+
+
 class Ledger(Protocol):
     """The part of a run's record that one batch's calls are matched with."""
 
     @property
     def run(self) -> RunRecord: ...
 
-    def match(self, call: ToolCall, snapshot: Any) -> tuple[str | None, ToolExecutionResult | None]:
-        """The id that the record has for the next call, and its result if it has committed. It may refuse the call."""
+    def match(self, call: ToolCall, snapshot: Any) -> Match:
+        """Find the next call in the record. It may refuse the call."""
 
     def attach(self, state: Call, given_id: str) -> None:
         """Make the call that was just matched durable, before it is added to its driver."""
@@ -109,8 +115,8 @@ class SuspendingCollector(Collector):
 
     def _take(self, call: ToolCall, snapshot: Any) -> tuple[ToolCall, Call | ToolExecutionResult]:
         """The call under the id that is used, with its state or else its recorded result."""
-        recorded_id, result = self._ledger.match(call, snapshot)
-        listed = self._listed(call if recorded_id in (None, call.call_id) else attrs.evolve(call, call_id=recorded_id))
+        recorded, snapshot, result = self._ledger.match(call, snapshot)
+        listed = self._listed(recorded)
         index, self._count = self._count, self._count + 1
         if result is not None:
             self._collect_in_order(index, listed.call_id, result)

@@ -16,6 +16,8 @@ from typing import NamedTuple, Self
 from .index import AgentPath, FoundItem, IndexChange, Item, ListedRun, ListedState, RecordAge, StoredAnswer, path_of
 from .locks import Locker
 
+APPLICATION_ID = b"dshR"  # It is in the header of every SQLite store.
+
 
 class StoreError(Exception):
     """The store is down, damaged, of a newer format or no store at all. The message says which."""

@@ -14,7 +14,7 @@ from . import sqlite_locks
 from .database import FORMAT_VERSION, Append, Database, Mode, Rows, Statement
 from .holder_files import HolderFiles
 from .index import ENDED
-from .interface import StoreError
+from .interface import APPLICATION_ID, StoreError
 from .locks import Exchange, Ticket
 from .migration import MESSAGE_FOR_FORMAT_1, migrate
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 LOCK_TIMEOUT = 10.0
 _LONG_WORK_TIMEOUT = 600.0  # While another connection says that it migrates or compacts the file.
-_APPLICATION_ID = int.from_bytes(b"dshR", "big")
+_APPLICATION_ID = int.from_bytes(APPLICATION_ID, "big")
 _FORMAT_1 = [
     """CREATE TABLE dsh_sched_runs (
         id INTEGER PRIMARY KEY,
@@ -231,6 +231,7 @@ class SqliteDatabase(Database):
             connection.create_function("dsh_sched_now", 0, time.time)
             if version < FORMAT_VERSION:
                 self._migrate(connection)
+                connection.execute("PRAGMA wal_checkpoint")  # The file tools know a store by the file's own header.
         except BaseException:
             connection.close()
             raise
