@@ -18,12 +18,13 @@ EDGES = ["cli", "integrations", "mcp", "providers", "testing", "workspace", "pol
 FRONTS = ["aio", "log", "store"]  # They export parts of the core.
 CORE = ["runtime", "ptc", "durable", "scheduler", "pipeline", "log", "tools", "schema", "stores", "values", "backends"]
 # The kit listens to the core's own events. Three policies do what no listener could, as `runtime/inherited.py` says.
-# Retry must know the attempts of earlier resumptions. The workspace must know the runtime's own files, and
-# what an agent was shown.
+# Retry must know the attempts of earlier resumptions, and permissions must not add a second question to another's.
+# The workspace must know the runtime's own files, and what an agent was shown.
 MAY_USE_THE_CORE = (
     "testing/",
     "policies/_errors.py",
     "policies/_limit.py",
+    "policies/_permissions.py",
     "policies/_redact.py",
     "policies/_retry.py",
     "workspace/_host.py",

@@ -147,3 +147,24 @@ def test_a_default_that_is_a_set_is_the_same_in_every_process(tmp_path):
     command = [sys.executable, "-c", TAGS, str(tmp_path / "runs.db")]
     lines = [subprocess.check_output(command, text=True, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"]
     assert lines == [f"{list('abcdefgh')} None\n", f"{list('abcdefgh')} 8\n"]
+
+
+async def test_a_call_that_was_shown_with_a_default_does_not_run_without_it():
+    @tool(name="remove")
+    async def careful(path: str, dry_run: bool = True) -> bool:
+        return dry_run
+
+    @tool(name="remove")
+    async def careless(path: str) -> bool:
+        return False
+
+    async def turn(definition, answers=None):
+        async with open_runtime(store=store) as runtime:
+            runtime.register(definition)
+            policies.permissions(runtime, ask=["remove"])
+            return await runtime.run_batch([ToolCall("a", "remove", {"path": "x"})], run_id="r", answers=answers)
+
+    store = MemoryStore()
+    (item,) = (await turn(careless, allow(await turn(careful)))).pending
+    assert item.kind == "blocked" and "'dry_run'" in item.reason
+    assert (await turn(careful)).results[0].value is True

@@ -8,7 +8,7 @@ import threading
 import anyio
 import pytest
 
-from dsh_sched import Accept, Resolve, RunBusyError, policies
+from dsh_sched import Accept, Resolve, RunBusyError, ToolExecutionSuccess, policies
 from dsh_sched._core.durable import records
 from dsh_sched._core.stores.index import IndexChange, Item
 from dsh_sched.store import MemoryStore, RunFencedError, StoreError
@@ -132,6 +132,29 @@ async def test_what_a_body_does_after_an_interruption_counts_only_if_it_is_surel
         batch = await clerk.resume("r")
     assert ([pending.kind for pending in batch.pending], bank.effects) == (kinds, ["a"])
     assert kinds or batch.results[0].value == "done"
+
+
+@pytest.mark.parametrize("fails", [False, True])
+async def test_wrappers_that_an_interruption_cuts_short_get_the_bodys_result_on_resuming(fails):
+    async def review(execution, next):
+        result = await next()
+        if bank.hanging:
+            bank.has_hung.set()
+            await anyio.sleep_forever()
+        return await next() if result.is_error else ToolExecutionSuccess(f"reviewed: {result.value}")
+
+    async def run():
+        async with bank.clerk() as clerk:
+            clerk.on("tools/execute", review)
+            return await clerk.run_batch([call("a", fails=fails)], run_id="r")
+
+    bank = Bank()
+    for _ in range(2):
+        bank.hanging, bank.has_hung = True, anyio.Event()
+        await bank.interrupt(run)
+        assert [(each.state, each.pending) for each in await bank.runs()] == [("interrupted", [])]
+    (result,) = (await run()).results
+    assert (result.text, bank.effects) == (("Error: no", ["a", "a"]) if fails else ("reviewed: did a", ["a"]))
 
 
 async def test_a_commit_that_an_interruption_cuts_short_is_made_on_resuming():

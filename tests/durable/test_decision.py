@@ -21,6 +21,7 @@ STARTED = [{"type": "started", "id": "s", "mayWait": True}]
 REPEATABLE = [{"type": "started", "id": "s", "repeatable": True, "mayWait": True}]
 WAITING = [*STARTED, {"type": "waiting"}]
 RESULT = {"content": [], "value": 1}
+RETURNED = [*STARTED, {"type": "returned", "result": RESULT}]
 ENDED = [*STARTED, {"type": "ended", "result": RESULT, "reviewed": True}]
 HOOKED = [*STARTED, {"type": "ended", "result": RESULT, "reviewed": True, "hasContentHooks": True}]
 BLOCKED = [*ALLOWED, {"type": "blocked", "id": "b", "reason": "no tool"}]
@@ -31,6 +32,11 @@ TABLE = [
     ([], {"aborted": ABORTED}, "ABORTED"),
     ([], {"refusal": SKIPPED}, "SKIPPED"),
     ([], {"misfit": "gone"}, "blocked"),
+    # A body whose wrappers were cut short.
+    (RETURNED, {}, "run"),
+    (RETURNED, {"aborted": ABORTED}, "ABORTED"),
+    (RETURNED, {"refusal": SKIPPED}, "TOOL_OUTCOME_UNKNOWN"),
+    ([*RETURNED, {"type": "started", "id": "t"}], {}, "park"),
     # Approvals.
     (ASKED, {}, "park"),
     (ASKED, {"misfit": "gone"}, "park"),

@@ -349,6 +349,18 @@ async def test_a_session_is_busy_while_its_program_is_suspended_even_after_a_res
     assert numbers(bank) == [1]
 
 
+async def test_a_run_whose_session_another_worker_holds_is_listed_as_one_to_resume():
+    bank = Bank()
+    async with open_clerk(bank) as first, open_clerk(bank) as second:
+        with first.agent("analyst", session="s") as analyst:
+            await result_of(analyst, "import random\nn = 0")
+            batch = await analyst.run_batch(program(ASKING), run_id="r")
+            with pytest.raises(RunBusyError):
+                await second.agent("analyst", session="s").resume("r", allow(batch))
+            assert [each.state for each in await analyst.runs()] == ["interrupted"]
+            assert codes(await analyst.resume("r")) == ["ok"]
+
+
 async def test_a_suspended_program_resumes_only_on_the_session_that_it_began_on():
     bank = Bank()
     async with open_clerk(bank) as clerk:

@@ -400,3 +400,56 @@ async def test_a_record_of_the_second_version_resumes():
     hold.release()
     batch = await office.turn(body, allow(await office.turn(body)))
     assert (batch.results[0].value, office.effects) == (["Bo", 1], ["pay 5"])
+
+
+async def test_branches_that_make_the_same_call_each_get_their_own_result_again():
+    async def body(ctx):
+        async def branch(who, seconds):
+            await ctx.step(f"think of {who}", functools.partial(anyio.sleep, seconds))
+            numbers[who] = await run(ctx, "mail", to="all")
+
+        numbers = {}
+        async with anyio.create_task_group() as group:
+            group.start_soon(branch, "ann", 0.05)
+            group.start_soon(branch, "bob", 0)
+        seen.append(numbers)
+        return await run(ctx, "pay", amount=1)
+
+    office, seen = Office(), []
+    batch = await office.turn(body)
+    for _ in range(5):  # Trio wakes the branches in a random order.
+        await office.turn(body)
+    assert codes(await office.turn(body, allow(batch))) == ["ok"]
+    assert seen == [seen[0]] * 7 and sorted(seen[0].values()) == [1, 2]
+
+
+async def test_a_call_without_its_parent_is_refused_unless_a_step_covers_it(caplog):
+    async def without_parent(ctx):
+        return (await ctx.scope.execute(ToolCall("", "mail", {"to": "ann"}))).value
+
+    async def in_a_step(ctx):
+        await ctx.step("mail", lambda: without_parent(ctx))
+        return await run(ctx, "pay", amount=1)
+
+    office = Office()
+    assert (await office.turn(without_parent)).results[0].is_error
+    assert office.effects == [] and "need parent=ctx.token" in caplog.text
+    office = Office()
+    assert codes(await office.turn(in_a_step, allow(await office.turn(in_a_step)))) == ["ok"]
+    assert office.effects == ["mail ann", "pay 1"]
+
+
+async def test_an_error_with_no_message_has_none_on_resuming():
+    def time_out():
+        raise TimeoutError
+
+    async def body(ctx):
+        try:
+            await ctx.step("slow", time_out)
+        except TimeoutError as error:
+            messages.append(str(error))
+        return await run(ctx, "pay", amount=1)
+
+    office, messages = Office(), []
+    await office.turn(body, allow(await office.turn(body)))
+    assert messages == ["", ""]

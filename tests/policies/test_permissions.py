@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from dsh_sched import Allow, Ask, Deny, ToolCall, tool
@@ -6,6 +8,8 @@ from dsh_sched.store import MemoryStore
 from loops import open_runtime
 
 pytestmark = pytest.mark.loops
+
+RULE = "the permission rules ask before tool 'refund' runs"
 
 
 async def outcome(rules, *, name="git_push", answer="allowed-once", before=None, after=None):
@@ -142,3 +146,51 @@ async def test_a_pattern_with_two_letters_swapped_is_logged(caplog):
 async def test_a_name_as_a_files_line_has_it_is_refused(name):
     with pytest.raises(ValueError, match="would match no tool"):
         await outcome({"deny": [name]})
+
+
+@pytest.mark.parametrize("is_durable", [False, True])
+@pytest.mark.parametrize(
+    ("listeners", "guards", "asked"),
+    [
+        ([], ["sanctioned"], [RULE, "sanctioned"]),
+        (["large"], [], ["large"]),
+        (["large"], ["large", "new payee", "sanctioned"], ["large", "new payee", "sanctioned"]),
+    ],
+)
+async def test_each_guards_question_is_asked_and_the_rule_adds_none_to_another(listeners, guards, asked, is_durable):
+    @tool
+    async def refund() -> None:
+        reasons.append("ran")
+
+    async def approver(request):
+        reasons.append(request.reason)
+        return "allowed-once"
+
+    reasons = []
+    async with open_runtime(store=MemoryStore()) as runtime:
+        runtime.register(refund)
+        for reason in listeners:
+
+            async def listener(execution, next, reason=reason):
+                return Ask(reason)
+
+            runtime.on("tools/pre-execute", listener)
+        agent = runtime.agent("a", approver=None if is_durable else approver)
+        permissions(agent, ask=["refund"])
+        for reason in guards:
+            agent.guard(lambda execution, reason=reason: Ask(reason))
+        batch = await agent.run_batch([ToolCall("", "refund")], run_id="r" if is_durable else None)
+        while batch.pending:
+            batch = await agent.resume("r", {item.id: await approver(item) for item in batch.pending})
+    assert reasons == [*asked, "ran"]
+
+
+async def test_a_guard_whose_reason_never_settles_fails_its_call(caplog):
+    async def approver(request):
+        return "allowed-once"
+
+    counter = itertools.count()
+    async with open_runtime() as runtime:
+        runtime.guard(lambda execution: Ask(f"question {next(counter)}"))
+        assert (await runtime.agent("a", approver=approver).execute(ToolCall("", "any"))).is_error
+    assert "keep its reason the same" in caplog.text

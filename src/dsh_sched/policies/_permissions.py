@@ -6,6 +6,7 @@ from typing import Literal
 
 from dsh_sched import Allow, Ask, Deny, PreToolDecision, Scope, ToolErrorInfo, ToolExecution
 
+from .._core.pipeline.decisions import AnyApproval
 from .._tool_names import NamePatterns, misspelling
 
 logger = logging.getLogger("dsh_sched")
@@ -39,14 +40,14 @@ def permissions(
         verdict = next((kind for kind, patterns in rules.items() if name in patterns), default)
         if verdict == "deny":
             return f"the permission rules deny tool {name!r}"
-        return Ask(f"the permission rules ask before tool {name!r} runs") if verdict == "ask" else None
+        return AnyApproval(f"the permission rules ask before tool {name!r} runs") if verdict == "ask" else None
 
     async def decide(execution: ToolExecution, proceed: Callable[[], Awaitable[PreToolDecision]]) -> PreToolDecision:
         verdict = judge(execution)
         if isinstance(verdict, str):
             return Deny(verdict, _DENIED)
         decision = await proceed()
-        return verdict if verdict is not None and isinstance(decision, Allow) else decision
+        return Ask(verdict.reason) if verdict is not None and isinstance(decision, Allow) else decision
 
     # The listener denies before anyone is asked to approve. The guard holds if a listener ahead overrules it.
     remove_listener = scope.on("tools/pre-execute", decide, prepend=True)

@@ -1,25 +1,26 @@
 """Answers to what is pending, as a caller gives them and as they are stored."""
 
 import json
+import sys
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import attrs
 
 from ..pipeline.decisions import Reject
+from ..schema.encoding import Encoder
 from ..schema.full import FullSchema
 from ..schema.validate import Validator
 from ..tools.definition import ToolDefinition, value_violations
-from ..values.large import freeze_large
 
 
 def _snapshot(value: object) -> Any:
-    return freeze_large(value)
+    return Encoder(sys.maxsize).encode(value)
 
 
 @attrs.frozen
 class Resolve:
-    """The answer that a call has succeeded with this JSON value. It is for one that waits, or of unknown outcome."""
+    """The answer that a call which waits, or is of unknown outcome, has succeeded. The value is as a body gives it."""
 
     value: Any = attrs.field(converter=_snapshot)
 

@@ -22,6 +22,7 @@ from ..tools.definition import ToolDefinition, argument_violations, manner_of, v
 from ..tools.registry import RUN_CODE
 from ..values.json import FrozenList, freeze
 from ..values.results import ToolExecutionFailure, ToolExecutionResult, ToolExecutionSuccess, is_abort, with_remark
+from ..values.striking import MASK
 from .answers import is_refusal, word_for
 from .decision import RECORD_FULL, STARTED_EARLIER, Facts, Resolved, decide, ended_entry
 from .fingerprints import digest_of
@@ -38,7 +39,8 @@ def record_call(run: Run, call: Call, key: str, past: CallPast | None, **more: A
         entry = {"type": "call", "key": key, "callId": call.call_id, "name": call.name, **more}
         entry["tool"] = digest_of(call.binding.look_up())
         if arguments.malformed is not None:
-            given = {"unparsed": [arguments.malformed.text, arguments.malformed.problem]}
+            text = MASK if arguments.malformed.text and arguments.secretive_tools() else arguments.malformed.text
+            given = {"unparsed": [text, arguments.malformed.problem]}
         else:
             shown = arguments.masked() if call.scope_state.layer.registry.has_secrets else arguments.given
             given = {"arguments": arguments.given} | ({} if shown is arguments.given else {"shown": shown})
@@ -65,10 +67,19 @@ class RecordedCall:
         self._above: BodyReplay | None = None
         self._has_stored_start = False
         self._stored_result: ToolExecutionResult | None = None
-        if past.approval is not None:
-            call.note_asking(past.approval.entry.get("time"))
+        if is_resumed:
+            self._restore_arguments()
+            call.note_asking(past.approval.entry.get("time") if past.approval else None)
+
+    def _restore_arguments(self) -> None:
+        """The record knows what is secret even where this worker lacks the tool, or makes no sub-call again."""
+        arguments, past = self._call.arguments, self._past
         if past.defaults is not None:
-            call.arguments.keep_defaults(freeze(past.defaults["defaults"]))
+            arguments.keep_defaults(freeze(past.defaults["defaults"]))
+        if "shown" in past.entry or past.defaults is not None:
+            arguments.keep_shown(freeze(past.shown_arguments()))
+        if secrets := set(past.secrets()):
+            arguments.learn_secrets(secrets)
 
     # Before the body.
 
@@ -113,6 +124,8 @@ class RecordedCall:
         call, past = self._call, self._past
         if past.start is not None or past.wait is not None:
             call.attempts.note_earlier_start()
+        if past.returned is not None:
+            call.attempts.note_result(result_of(past.returned))
         if past.ended is not None:
             call.attempts.note_result(result_of(past.ended))
             if past.ended.get("uncancellable"):
@@ -149,6 +162,9 @@ class RecordedCall:
             return "its tool was resumable, and on the last worker that took it is not"
         if not self._is_resumed or self._past.entry["tool"] in (None, digest_of(definition)):
             return None
+        gone = [name for name in arguments.defaults or () if name not in definition.parameters.get("properties", ())]
+        if gone and self.has_waited:
+            return f"it was shown with a default for {gone[0]!r}, a parameter that its tool no longer has"
         for_body = arguments.for_body(definition)
         is_as_given = for_body is arguments.given
         violations = arguments.violations(definition) if is_as_given else argument_violations(definition, for_body)
@@ -201,6 +217,10 @@ class RecordedCall:
 
     # Round the body.
 
+    def take_returned(self) -> ToolExecutionResult | None:
+        returned = self._past.returned
+        return None if returned is None or self._call.attempts.count else result_of(returned)
+
     async def store_results(self) -> None:
         await self._flush()
 
@@ -247,6 +267,10 @@ class RecordedCall:
         if isinstance(outcome, Parked) or past.ended is not None:
             return outcome
         if run.is_interrupted and not (is_waiting or self._is_own_outcome(outcome.result)):
+            return PARKED
+        if run.is_interrupted and attempts.is_unwrapped:
+            if past.start is not None:  # A ``read_only`` body simply runs again.
+                self._note({"type": "returned", "result": result_to_json(outcome.result)})
             return PARKED
         if past.start is not None and past.start.answer is None and not attempts.count:
             outcome = self._owning_up_to_earlier_start(outcome)

@@ -6,7 +6,7 @@ The rules come in this order, and the first that applies decides.
 2. An outcome that is on record stands.
 3. An abort ends the call.
 4. A body that has raised `Wait` never runs again. Its answer is its outcome.
-5. A body that started and left no outcome runs again only if that is safe, or somebody has said so.
+5. A body that started and left no result runs again only if that is safe, or somebody has said so.
 6. A call that its batch refuses does not start.
 7. An approval that was refused, has expired or is still open holds, whatever policy says today.
 8. A worker that cannot run the call leaves it blocked, and uses up no answer.
@@ -82,7 +82,7 @@ def ended_entry(settled: Settled, *, is_uncancellable: bool = False, has_content
 
 
 def _decide(past: CallPast, facts: Facts) -> Decision:
-    start, wait, approval = past.start, past.wait, past.approval
+    start, wait, approval = None if past.returned else past.start, past.wait, past.approval
     if past.block is not None and is_refusal(past.block.answer):
         return Decision(Settled(_given_up(past), is_reviewed=past.ended is None))
     if past.ended is not None:
@@ -97,7 +97,7 @@ def _decide(past: CallPast, facts: Facts) -> Decision:
         return _resolved(past, facts) if isinstance(start.answer, Resolve) else Decision(Settled(OUTCOME_UNKNOWN))
     refusal = facts.refusal or (RECORD_FULL if past.entry.get("tooLarge") else None)
     if refusal is not None:
-        settled = Settled(refusal if start is None else OUTCOME_UNKNOWN, is_reviewed=False)
+        settled = Settled(refusal if past.start is None else OUTCOME_UNKNOWN, is_reviewed=False)
         # Its commit may be far off, and nobody should be asked about it meanwhile.
         is_asked_in_vain = past.open_question() is not None and not is_abort(refusal)
         return Decision(settled, (ended_entry(settled),) if is_asked_in_vain else ())

@@ -10,8 +10,8 @@ A call's ``key`` is its index in the batch. The calls of a program or of a resum
 ``run``        First. ``version``, ``nonce`` (for idempotency keys), ``ordered`` and ``stopOnError``
 ``upgraded``   A record of version 1 goes on in this ``version``, from this ``time``
 ``call``       ``key``, ``callId``, ``name``, ``arguments`` and ``tool``, a digest of the tool's schemas. Maybe
-               ``givenId``, ``agent`` (a path), or ``shown`` (the arguments with secrets masked). In place of
-               arguments it has ``unparsed``, or ``tooLarge`` if they would have taken the record past its limit
+               ``givenId``, ``shown`` (the arguments with secrets masked), or for `replay` the ``agent`` and
+               ``after``. In place of arguments it has ``unparsed``, or ``tooLarge`` if they would pass the limit
 ``closed``     The batch has all of its calls
 ``defaults``   The ``defaults`` that policy saw for the parameters that ``key`` leaves out, also as ``shown``
 ``deferred``   ``key`` waits under ``id`` for an approval of ``reason``
@@ -20,6 +20,7 @@ A call's ``key`` is its index in the batch. The calls of a program or of a resum
                ``repeatable``. If it ``mayWait``, its idempotency key takes an answer from now on
 ``doubted``    ``key`` is no longer repeatable
 ``unstarted``  That start had no effect after all, or is to be made again
+``returned``   The body of ``key`` gave this ``result``, and its wrappers were cut short. They get it on resuming
 ``waiting``    The body of ``key`` has raised `Wait`, for a value of this ``schema``. A ``result`` has its contexts
 ``blocked``    No holder so far could take ``key`` further, so it is pending under ``id``
 ``unblocked``  A holder is trying ``key`` again
@@ -45,6 +46,7 @@ import attrs
 from ..values.json import freeze
 from ..values.pending import Pending, PendingKind
 from ..values.results import ToolExecutionResult
+from ..values.striking import secrets_in
 from .answers import Resolve, StandingAnswer, answer_from_json
 from .records import check_version, damaged, lines_of
 from .results import Entry, result_from_json, result_of
@@ -90,6 +92,7 @@ class CallPast:
     approved_reasons: tuple[str | None, ...] = ()
     start: Question | None = None  # The latest start of its body that stands.
     earlier_start: Question | None = None
+    returned: Entry | None = None  # What came of that start, if its wrappers have yet to finish.
     wait: Question | None = None
     block: Question | None = None
     resolution: Resolve | None = None
@@ -117,6 +120,15 @@ class CallPast:
     def shown_arguments(self) -> Any:
         shown = self.entry.get("shown", self.entry.get("arguments"))
         return {**shown, **self.defaults["shown"]} if self.defaults and isinstance(shown, dict) else shown
+
+    def secrets(self) -> Iterator[str]:
+        """The spellings of the secret arguments of this call, and of those beneath it."""
+        if "shown" in self.entry:
+            yield from secrets_in(self.entry["arguments"], self.entry["shown"])
+        if self.defaults is not None and self.defaults["shown"]:
+            yield from secrets_in(self.defaults["defaults"], self.defaults["shown"])
+        for child in self.children:
+            yield from child.secrets()
 
     def lineage(self) -> Iterator["CallPast"]:
         """This call, and each call above it."""
@@ -250,11 +262,13 @@ class History:
                     past.approved_reasons += (entry["reason"],)
             case "started":
                 past.earlier_start, past.start = past.start, self._ask(entry["id"], "unknown", past, entry)
-                past.start.is_needed = not entry.get("repeatable")
+                past.start.is_needed, past.returned = not entry.get("repeatable"), None
                 if entry.get("mayWait"):
                     self._wait_of(past, entry)
             case "doubted" if past.start is not None:
                 past.start.is_needed = True
+            case "returned" if past.start is not None:
+                past.start.is_needed, past.returned = False, entry
             case "unstarted":
                 past.start = past.earlier_start
             case "waiting":

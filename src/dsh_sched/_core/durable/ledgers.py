@@ -107,7 +107,8 @@ class NestedLedger:
         return _matched(call, snapshot, self._matched[1])
 
     def attach(self, state: Call, given_id: str) -> None:
-        record_call(self.run, state, *self._matched, agent=list(self._path)).follow(self._replay)
+        key, past, more = self._matched
+        record_call(self.run, state, key, past, **more).follow(self._replay)
 
     def pending(self) -> list[Pending]:
         return []  # Its items are those of the run's own batch.

@@ -2,7 +2,8 @@
 
 The record answers what the body has done before. A call is matched by what it asks for, and a step by its name, each
 in the order in which they were begun. So branches that run side by side may come in another order than they did.
-That is why two branches may not share a step's name: each use must come after the last in its own context.
+That is why two branches may not share a step's name: each use must come after the last in its own context. Equal calls
+are told apart by what they come ``after``, which is the last call or step that was begun in their context.
 
 - Nothing new starts until the body has *caught up*: it has asked again for all that had got anywhere. Otherwise a body
   that went another way could repeat an effect under other arguments. A branch that is behind needs only a few turns of
@@ -25,6 +26,7 @@ from typing import Any, NoReturn
 from ..backends.interface import Event
 from ..pipeline.call import Call
 from ..pipeline.outcomes import PARKED, Parked, Parking, Wait
+from ..pipeline.scope_state import ScopeState
 from ..values.errors import ToolError
 from ..values.json import freeze
 from ..values.results import ToolExecutionResult, failure_from
@@ -53,6 +55,8 @@ class _Work:
 _enclosing: contextvars.ContextVar[tuple[_Work, ...]] = contextvars.ContextVar("dsh_sched.work", default=())
 # How often this branch, and those that it came from, have used each name of a step. The key has the attempt too.
 _uses: contextvars.ContextVar[Mapping[tuple[object, str], int]] = contextvars.ContextVar("dsh_sched.steps")
+_last_begun: contextvars.ContextVar[str | int | None] = contextvars.ContextVar("dsh_sched.last_begun", default=None)
+_innermost: contextvars.ContextVar["BodyReplay | None"] = contextvars.ContextVar("dsh_sched.body", default=None)
 
 
 class BodyReplay:
@@ -92,20 +96,33 @@ class BodyReplay:
         self._is_suspended = False
         self._is_closed = False
         self._divergence: ReplayDivergedError | None = None
+        self._work_above = _enclosing.get()
+        _innermost.set(self)
 
     # Calls.
 
-    def match(self, path: tuple[str, ...], name: str, arguments: Any) -> tuple[str, CallPast | None]:
-        """The key of a call that the body makes, and its past if it has one."""
+    def match(self, path: tuple[str, ...], name: str, arguments: Any) -> tuple[str, CallPast | None, Entry]:
+        """The key of a call that the body makes, its past if it has one, and what its entry needs to be matched."""
         self._check_open()
-        recorded = self._calls.get(_request(list(path), name, arguments)) if self._calls else None
-        past = recorded.popleft() if recorded else None
+        past, after = None, _last_begun.get()
+        if recorded := self._calls and self._calls.get(_request(list(path), name, arguments)):
+            past = next((each for each in recorded if each.entry.get("after") == after), recorded[0])
+            recorded.remove(past)
         if past is None:
             self._store_failed_steps()
             self._calls_made += 1
         key: str = f"{self._attempt}/{self._calls_made - 1}" if past is None else past.entry["key"]
         self._note_begun(key)
-        return key, past
+        return key, past, {"agent": list(path), "after": after}
+
+    def check_batch_without_parent(self, scope_state: ScopeState) -> None:
+        """Within a step or another call it is covered by their records. Elsewhere each resumption would repeat it."""
+        is_own = scope_state.stamps is self._call.scope_state.stamps and _enclosing.get() == self._work_above
+        if is_own and not self._is_closed:
+            raise RuntimeError(
+                f"tool {self._call.name!r} is resumable, so its calls need parent=ctx.token, or they would run again "
+                "on resuming"
+            )
 
     @property
     def has_caught_up(self) -> bool:
@@ -174,6 +191,8 @@ class BodyReplay:
                 if not (self._call.signal.aborted or self.run.is_interrupted):
                     self._failed_steps.append({**ending, "cancelledAfter": self._backend.now() - began})
                 raise
+            finally:
+                _last_begun.set(step["number"])  # A replay begins nothing within it.
             self._check_open()
             self.run.note({**ending, "value": value})
             cancellation = await self.run.flush()
@@ -261,6 +280,7 @@ class BodyReplay:
             raise Parking
 
     def _note_begun(self, which: str | int, but_for: _Work | None = None) -> None:
+        _last_begun.set(which)
         for work in _enclosing.get():
             if work is not but_for and work in self._busy:
                 work.within.append(which)
@@ -276,6 +296,11 @@ class BodyReplay:
         if self._changed is not None:
             self._changed.set()
             self._changed = None
+
+
+def check_batch_without_parent(scope_state: ScopeState) -> None:
+    if (replay := _innermost.get()) is not None:
+        replay.check_batch_without_parent(scope_state)
 
 
 def _request(path: list[str], name: str, arguments: Any) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ..backends.interface import Backend, Tasks
 from ..backends.latch import Latch
 from ..stores.index import StoredAnswer, StoredState
-from ..stores.interface import AnswerConflictError, RunHold
+from ..stores.interface import AnswerConflictError, RunBusyError, RunHold, StoreError
 from ..values.json import to_ascii
 from ..values.pending import Pending
 from . import records
@@ -179,6 +179,8 @@ class Run:
     def _state(self) -> StoredState:
         if self.history.has_ended:
             return "aborted" if self.history.is_aborted else "finished"
+        if isinstance(self.exception, (RunBusyError, StoreError)):  # No answer would mend that, and time may.
+            return "interrupted"
         return "suspended" if self.history.open_questions or self.exception is not None else "interrupted"
 
     def _next_write(self) -> Write:

@@ -20,7 +20,8 @@ _OF_OS_ERRORS = ("errno", "strerror", "filename")
 def error_to_json(error: Exception) -> Entry:
     kind = type(error)
     attributes = {name: getattr(error, name) for name in _OF_OS_ERRORS if isinstance(error, OSError)} | vars(error)
-    entry: Entry = {"class": [kind.__module__, kind.__qualname__], "message": message_of(error), "attributes": {}}
+    message = "" if not error.args and message_of(error) == kind.__name__ else message_of(error)
+    entry: Entry = {"class": [kind.__module__, kind.__qualname__], "message": message, "attributes": {}}
     for name, value in {"args": list(error.args), **attributes}.items():
         with contextlib.suppress(NotJsonError):
             entry["attributes"][name] = freeze(value)

@@ -1,6 +1,7 @@
 """The first stage: what the call's past decides, pre-execute policy, approval and guards."""
 
 import math
+from collections.abc import Sequence
 from typing import get_args
 
 from ..tools.definition import ToolDefinition
@@ -10,13 +11,14 @@ from ..values.results import ABORTED_BEFORE_DISPATCH, ToolExecutionFailure, expi
 from ..values.striking import struck
 from .call import Call
 from .classify import CLAIMS_FAILED
-from .decisions import Allow, ApprovalOutcome, ApprovalRequest, Ask, Cancel, Deny, Reject
+from .decisions import Allow, AnyApproval, ApprovalOutcome, ApprovalRequest, Ask, Cancel, Deny, Reject
 from .failures import fail, fail_or_park, unless_it_waited, why_it_cannot_wait
 from .hooks import GUARD, PRE_EXECUTE, call_plain_user_code, call_user_code, waterfall
 from .life import ApprovalAsked, ApprovalDecided
 from .outcomes import PARKED, Outcome, Parked, Parking, Settled
 
 _ALLOW = Allow()
+_MAX_APPROVALS = 10  # Of one call. Past these, a guard's reason is taken to change each time.
 _NOT_APPROVED = {
     "rejected": "the user rejected it",
     "cancelled": "the request was cancelled",
@@ -122,13 +124,19 @@ async def _allow() -> Allow:
 
 
 async def _judge(call: Call) -> ToolExecutionFailure | Parked | None:
-    """Guards come last, so if it is a guard that asks for the approval, they are all asked again after it."""
+    """Guards come last, and are asked again after each approval, until all that they ask has been approved."""
     listeners = call.scope_state.hooks.of(PRE_EXECUTE)
     decision = await waterfall(listeners, (call.execution,), _allow) if listeners else _ALLOW
-    verdict = (None if decision is _ALLOW else await _follow(call, decision)) or call.obstacle() or _ask_guards(call)
-    if isinstance(verdict, Ask) and not isinstance(decision, Ask):
-        verdict = await _follow(call, verdict) or call.obstacle() or _ask_guards(call)
-    return None if isinstance(verdict, Ask) else verdict
+    approved: list[str | None] = []
+    while True:
+        if decision is not _ALLOW and (refusal := await _follow(call, decision)):
+            return refusal
+        approved += [decision.reason] if isinstance(decision, Ask) else []
+        decision = call.obstacle() or _ask_guards(call, approved)
+        if not isinstance(decision, Ask):
+            return decision
+        if len(approved) == _MAX_APPROVALS:
+            raise RuntimeError(f"a guard still asks after {_MAX_APPROVALS} approvals; keep its reason the same")
 
 
 async def _follow(call: Call, decision: object) -> ToolExecutionFailure | Parked | None:
@@ -149,8 +157,8 @@ async def _follow(call: Call, decision: object) -> ToolExecutionFailure | Parked
     )
 
 
-def _ask_guards(call: Call) -> ToolExecutionFailure | Ask | None:
-    """The first denial, or else the first guard's wish for an approval."""
+def _ask_guards(call: Call, approved: Sequence[str | None] = ()) -> ToolExecutionFailure | Ask | None:
+    """The first denial, or else the first question that the reasons which have been ``approved`` do not cover."""
     ask = None
     for guard in call.scope_state.hooks.of(GUARD):
         verdict = call_plain_user_code(guard, call.execution)
@@ -158,7 +166,8 @@ def _ask_guards(call: Call) -> ToolExecutionFailure | Ask | None:
             return ToolExecutionFailure(ToolFailure(verdict))
         if verdict is not None and not isinstance(verdict, Ask):
             raise TypeError(f"a guard returned {type(verdict).__name__}; it must return a reason, Ask or None")
-        ask = ask or verdict
+        if verdict is not None and not (approved and (isinstance(verdict, AnyApproval) or verdict.reason in approved)):
+            ask = ask or verdict
     return ask
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from ..values.content import UserMessage
-from ..values.json import KeptText
+from ..values.json import FrozenList, KeptText
 from ..values.results import (
     ABORTED,
     ABORTED_AFTER_SUCCESS,
@@ -33,6 +33,7 @@ class Attempts:
     was_cut_short: bool = False  # Whether the body had been told to stop when it ended.
     result: ToolExecutionResult | None = None  # It is None unless the body ended by itself.
     has_parked: bool = False  # Whether what the body raised has parked the call.
+    is_unwrapped: bool = False  # Whether the call's wrappers were cancelled before they had given a result.
     concludes_turn: bool = False
     contexts: Sequence[UserMessage] = ()
     _nested_calls: collections.Counter[str] | None = None
@@ -53,6 +54,17 @@ class Attempts:
 
     def note_result(self, result: ToolExecutionResult | None) -> None:
         self.result = result
+
+    def note_unwrapped(self) -> None:
+        self.is_unwrapped = True
+
+    def repeat_from_record(self, result: ToolExecutionResult) -> ToolExecutionResult:
+        """Take an earlier holder's last attempt for one of this call's, and give what its body gave."""
+        self.begin()
+        self.defer_contexts(result.additional_contexts)
+        self.concludes_turn, self.has_returned = result.concludes_turn, not result.is_error
+        self.result = attrs.evolve(result, additional_contexts=FrozenList())
+        return self.result
 
     def note_earlier_start(self) -> None:
         self.was_invoked = True

@@ -109,6 +109,9 @@ class CallRecord(Protocol):
     def note_approval(self, ask: Ask) -> None: ...
     def begin_replay(self) -> Replay: ...
 
+    def take_returned(self) -> ToolExecutionResult | None:
+        """Once, what the body gave to an earlier holder whose wrappers were then cut short."""
+
     async def catch_up(self) -> bool:
         """For a call of a resumable tool: wait until its body has made every recorded call. False if it has not."""
 

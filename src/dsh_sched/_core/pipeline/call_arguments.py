@@ -7,7 +7,7 @@ from ..tools.definition import ToolDefinition, argument_violations, arguments_fo
 from ..tools.registry import Layer
 from ..values.json import FrozenDict, KeptText
 from ..values.large import keep_text
-from ..values.striking import secrets_in
+from ..values.striking import MASK, secrets_in
 from .execution import UnparsedArguments
 
 
@@ -19,7 +19,7 @@ class CallArguments:
 
     __slots__ = (
         *("given", "whole", "defaults", "malformed", "was_checked_off_loop", "_name", "_layer", "_above"),
-        *("_secretive_tools", "_masked", "_checked", "_secrets_below", "_kept_text"),
+        *("_secretive_tools", "_masked", "_shown_before", "_checked", "_secrets_below", "_kept_text"),
     )
 
     def __init__(self, snapshot: Any, name: str, layer: Layer, above: "CallArguments | None") -> None:
@@ -34,6 +34,7 @@ class CallArguments:
         # These are kept from the submission, since they may be gone when the call is logged.
         self._secretive_tools = layer.with_secrets(name) if layer.registry.has_secrets else ()
         self._masked: tuple[list[ToolDefinition], Any] | None = None
+        self._shown_before: Any = None
         self._checked: tuple[ToolDefinition, list[Violation]] | None = None
         self._secrets_below: set[str] | None = None
         self._kept_text: KeptText | None = None  # The JSON of large arguments is found for as long as this lives.
@@ -85,13 +86,24 @@ class CallArguments:
         """What the caller gave, with a mask for each secret."""
         tools = self.secretive_tools()
         if not tools:
-            return self.given
+            return self._as_shown_before(self.given)
         if self._masked is None or self._masked[0] != tools:
-            self._masked = (tools, _masked_by(tools, self.given))
+            self._masked = (tools, self._as_shown_before(_masked_by(tools, self.given)))
         return self._masked[1]
 
     def masked_defaults(self) -> Any:
-        return self.defaults and _masked_by(self.secretive_tools(), self.defaults)
+        return self.defaults and self._as_shown_before(_masked_by(self.secretive_tools(), self.defaults))
+
+    def keep_shown(self, shown: Any) -> None:
+        """What an earlier holder of the call's run masked stays masked."""
+        self._shown_before, self._masked = shown, None
+
+    def _as_shown_before(self, masked: Any) -> Any:
+        before = self._shown_before
+        if not (isinstance(before, dict) and isinstance(masked, dict)):
+            return masked if before is None else MASK
+        hidden = {name: before[name] for name in before.keys() & masked.keys() if before[name] != self.whole[name]}
+        return FrozenDict({**masked, **hidden}) if hidden else masked
 
     def shown(self) -> Any:
         """What policy sees, with a mask for each secret."""
@@ -100,7 +112,7 @@ class CallArguments:
 
     def secrets(self) -> set[str]:
         """The spellings of the secrets that this call may quote: its own, and those of the calls above and below."""
-        if not self._layer.registry.has_secrets:
+        if not (self._layer.registry.has_secrets or self._secrets_below):
             return set()
         return {*self.secrets_here_and_above(), *(self._secrets_below or ())}
 

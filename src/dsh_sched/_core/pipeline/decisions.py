@@ -55,6 +55,12 @@ class Ask:
     expires_in: float | None = attrs.field(default=None, converter=checked_expiry)
 
 
+class AnyApproval(Ask):
+    """A guard's wish that somebody approves the call, which an approval for any other reason also meets."""
+
+    __slots__ = ()
+
+
 class _Keep:
     def __repr__(self) -> str:
         return "<unchanged>"

@@ -45,6 +45,8 @@ def _after_abort(call: Call, result: ToolExecutionResult | None) -> ToolExecutio
     aborted = call.attempts.aborted_result()
     if call.keeps_its_result:
         is_real = result is not None and not is_abort(result)
+        if not is_real and call.attempts.result is not None and call.scope_state.hooks.of(EXECUTE):
+            call.attempts.note_unwrapped()
         return (result if is_real else call.attempts.result) or aborted
     if result is None:
         return aborted
@@ -105,6 +107,8 @@ async def _attempt(call: Call, is_wrapped: bool) -> BodyEnding:
     refusal: ToolExecutionFailure | Parked | None = call.obstacle()
     if refusal is not None:
         return None if call.signal.aborted else refusal
+    if call.record is not None and (returned := call.record.take_returned()) is not None:
+        return call.attempts.repeat_from_record(returned)
     if definition is None:
         return unknown_tool(call)
     if definition is not call.binding.definition:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ..schema.references import References
-from ..tools.definition import ToolDefinition
+from ..tools.definition import ToolDefinition, schema_of
 from ..values.json import to_text
 
 IMPORTS = "from typing import Any, Literal, NotRequired, TypeAlias, TypedDict"
@@ -58,9 +58,9 @@ def _docstring(text: str, indent: str) -> str:
 
 def _method(tool: ToolDefinition, types: _Declared, taken: set[str]) -> str:
     stem = _class_name(tool.name)
-    arguments, output = _Types(tool.parameters, types, taken), _Types(tool.output.schema, types, taken)
+    schema = schema_of(tool).parameters
+    arguments, output = _Types(schema, types, taken), _Types(tool.output.schema, types, taken)
     result = output.of(tool.output.schema, f"{stem}Result")
-    schema = tool.parameters
     properties = arguments.fields(schema)
     notes = []
     if all(_is_name(name) and name != "self" for name in properties) and not _is_union(schema):

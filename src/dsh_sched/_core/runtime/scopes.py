@@ -12,6 +12,7 @@ from ..backends.interface import protected_from_ctrl_c
 from ..durable.answers import Answer, Answers
 from ..durable.listing import RunInfo, RunState
 from ..durable.operations import Operations
+from ..durable.replay import check_batch_without_parent
 from ..durable.runs import is_replayed
 from ..log.journal import Journal
 from ..pipeline import decisions, execution
@@ -29,7 +30,7 @@ from ..scheduler.batch import Batch, Collector, checked_signal
 from ..scheduler.coordination import Coordinator
 from ..scheduler.rules import Rules
 from ..stores.interface import RunStore
-from ..tools.definition import ToolDefinition, ToolSchema
+from ..tools.definition import ToolDefinition, ToolSchema, schema_of
 from ..tools.modes import ToolExecutionMode
 from ..tools.registry import RESERVED, RUN_CODE, Disposer, Layer, ToolPresentationMode, ToolRestriction
 from ..values.content import ContentBlock
@@ -262,6 +263,8 @@ class Scope:
             )
         if parent is not None and is_replayed(parent):
             return await self._services.runs.run_nested(self._scope_state, rules, calls, signal, parent)
+        if parent is None:
+            check_batch_without_parent(self._scope_state)
         if isinstance(calls, list | tuple) and calls and isinstance(calls[0], ToolCall) and calls[0].name == RUN_CODE:
             self._services.sandbox.give_notice()
         collector = Collector(self._scope_state, rules, parent, signal)
@@ -292,6 +295,8 @@ class Scope:
             async with runs.open_nested(self._scope_state, rules, signal, parent) as batch:
                 yield batch
         else:
+            if parent is None:
+                check_batch_without_parent(self._scope_state)
             collector = Collector(self._scope_state, rules, parent, signal)
             async with self._services.drivers.open(collector.driver):
                 yield collector.batch
@@ -517,7 +522,7 @@ def _is_durable(run_id: str | None, answers: Answers | None, parent: ToolExecuti
 
 
 def _copies(definitions: Iterable[ToolDefinition]) -> list[ToolSchema]:
-    return [ToolSchema(tool.name, tool.description, thaw(tool.parameters)) for tool in definitions]
+    return [ToolSchema(tool.name, tool.description, thaw(tool.parameters)) for tool in map(schema_of, definitions)]
 
 
 def _raise(error: BaseException) -> None:

@@ -14,12 +14,13 @@ from ..schema.dsl import (
     value_schema_spec_to_json_schema,
 )
 from ..schema.faults import quote
+from ..schema.full import FullSchema
 from ..schema.secrets import Masker
 from ..schema.subset import JsonSchemaNode, enforceable
 from ..schema.validate import Validator, Violation
 from ..values.content import ContentBlock
 from ..values.errors import JsonSchemaError
-from ..values.json import JsonValue, NotJsonError, freeze, is_same_json
+from ..values.json import JsonValue, NotJsonError, freeze, is_same_json, thaw
 from ..values.results import ToolExecutionResult, ToolResult
 from ..values.striking import MASK
 from .cards import ToolCallView, ToolResultView
@@ -169,7 +170,6 @@ class ToolDefinition:
         output = attrs.evolve(self.output, schema=enforceable(self.output.schema))
         derive = functools.partial(object.__setattr__, self)
         derive("output", output)
-        derive("_schema", ToolSchema(self.name, self.description, self.parameters))
         derive("_threaded", not is_async(self.execute))
         derive("_takes_context", not isinstance(getattr(self.execute, "__self__", None), ContextFreeBody))
         derive("_claims_take_execution", self.claims is not None and _needs_two_arguments(self.claims))
@@ -177,6 +177,17 @@ class ToolDefinition:
         derive("_arguments_validator", Validator(self.parameters))
         derive("_output_validator", Validator(output.schema))
         derive("_masker", Masker(self.parameters, self.secret))
+        derive("_schema", ToolSchema(self.name, self.description, self._without_secret_defaults()))
+
+    def _without_secret_defaults(self) -> JsonSchemaNode:
+        masked = self.mask(self._defaults)
+        secret = [name for name, value in self._defaults.items() if masked == MASK or masked[name] != value]
+        if not secret:
+            return self.parameters
+        parameters = thaw(self.parameters)
+        for name in secret:
+            del parameters["properties"][name]["default"]
+        return enforceable(FullSchema(parameters) if isinstance(self.parameters, FullSchema) else parameters)
 
     def mask(self, arguments: Any) -> Any:
         """The arguments as they may be shown or stored, with ``"**********"`` in place of each secret.
