@@ -535,3 +535,72 @@ async def test_a_node_that_is_retried_repeats_nothing_though_the_graph_has_no_ch
     reply = AIMessage("", tool_calls=[call("a", "add", n=1), call("f", "flaky"), call("p", "pay", n=2)])
     done = await graph.add_edge(START, "tools").compile().ainvoke({"messages": [reply]})
     assert (ledger.effects, "no checkpointer" in done["messages"][-1].text) == (["add 1", "try", "try"], True)
+
+
+@pytest.mark.parametrize("failing", ["alone", "beside another", "in a program"])
+async def test_a_node_that_is_retried_repeats_nothing_without_a_store(failing):
+    @our_tool(is_concurrency_safe=True)
+    async def flaky() -> str:
+        ledger.effects.append("try")
+        if ledger.effects.count("try") == 1:
+            raise ConnectionError
+        return "through"
+
+    @our_tool(is_concurrency_safe=True)
+    async def slow() -> str:
+        ledger.effects.append("slow")
+        await anyio.sleep_forever()
+
+    calls, effects = {
+        "alone": ([call("f", "flaky")], ["try", "try"]),
+        "beside another": ([call("s", "slow"), call("f", "flaky")], ["slow", "try"]),
+        "in a program": ([program("await tools.add(n=5)\nawait tools.flaky()")], ["add 5", "try"]),
+    }[failing]
+    async with open_runtime(mode="both") as runtime:
+        ledger = Ledger().install(runtime)
+        runtime.register(flaky)
+        runtime.register(slow)
+        runtime.propagate(ConnectionError)
+        graph = StateGraph(MessagesState).add_node(ToolNode(runtime), retry_policy=RetryPolicy(0, jitter=False))
+        reply = AIMessage("", tool_calls=[call("a", "add", n=1), *calls, call("b", "add", n=2)])
+        done = await graph.add_edge(START, "tools").compile().ainvoke({"messages": [reply]})
+    assert ledger.effects == ["add 1", *effects, "add 2"]
+    assert (done["messages"][1].text, done["messages"][-2].status == "success") == ("1", failing == "alone")
+
+
+async def test_a_step_that_was_cut_short_goes_on_only_under_its_own_agents_name(framework, runtime, tmp_path):
+    @our_tool(idempotent=True)
+    async def stall() -> str:
+        if not stalled.is_set():
+            stalled.set()
+            await anyio.sleep_forever()
+        return "through"
+
+    ledger, stalled = Ledger().install(runtime), anyio.Event()
+    runtime.register(stall)
+    script = [[call("a", "add", n=1), call("s", "stall")]]
+    saver = InMemorySaver()
+    clerk, other = (framework(runtime.agent(name), script, tmp_path).build(saver) for name in ("clerk", "other"))
+    running = asyncio.create_task(clerk.ainvoke({"messages": ["go"]}, THREAD))
+    await stalled.wait()
+    running.cancel()
+    await asyncio.wait([running])
+    with pytest.raises(LookupError, match="agent's name"):
+        await other.ainvoke(None, THREAD)
+    messages = (await clerk.ainvoke(None, THREAD))["messages"]
+    assert ([each.text for each in messages[2:]], ledger.effects) == (["1", "through", "done"], ["add 1"])
+
+
+@pytest.mark.parametrize("side", ["before", "after"])
+async def test_retry_middleware_that_gives_up_shows_the_model_no_exception_of_ours(runtime, tmp_path, side):
+    def broken() -> str:
+        """Fail."""
+        raise ConnectionError("key=hush")
+
+    runtime.register(our_tool(broken))
+    runtime.propagate(ConnectionError)
+    driver = CreateAgent(runtime, [[call("o", "broken"), call("t", "theirs")]], tmp_path)
+    driver.own_tools = [tool("theirs")(broken)]
+    setattr(driver, side, [ToolRetryMiddleware(initial_delay=0)])
+    answers = (await driver.run()).answers
+    assert ("hush" in answers["o"], "reference" in answers["o"], "hush" in answers["t"]) == (False, True, True)

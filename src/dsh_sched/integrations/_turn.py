@@ -58,6 +58,10 @@ class Turn(Answerer):
         """Awaited before a durable turn's first pass."""
         await note.find()
 
+    async def run_plain_batch(self, calls: Sequence[ToolCall]) -> Sequence[ToolExecutionResult]:
+        """Runs the calls of `run_whole`, in a turn that is not durable."""
+        return (await self.scope.run_batch(calls)).results
+
     def run_id(self, turn_id: str, number: int) -> str:
         return f"{turn_id}/{number}"
 
@@ -104,7 +108,7 @@ class Turn(Answerer):
             return await self._join(calls, asyncio.current_task())
         token = current_turn.set(self)
         try:
-            return list((await self.scope.run_batch(calls)).results)
+            return list(await self.run_plain_batch(calls))
         finally:
             current_turn.reset(token)
 

@@ -36,7 +36,7 @@ class Gates:
     """``reviewed`` has the names of the tools under a reviewer, and ``unknown`` those of what may be a gate."""
 
     def __init__(self, task: Task, ours: object) -> None:
-        found = _middleware_in(task.nodes())
+        found = middleware_in(task.nodes())
         others = [each for each in found if not isinstance(each, type(ours))]
         reviewers = [each for each in others if isinstance(each, HumanInTheLoopMiddleware)]
         self.reviewed = {name for reviewer in reviewers for name in reviewer.interrupt_on}
@@ -54,7 +54,7 @@ def _may_be_gate(kind: type) -> bool:
     )
 
 
-def _middleware_in(nodes: Iterable[object]) -> list[AgentMiddleware[Any, Any, Any]]:
+def middleware_in(nodes: Iterable[object]) -> list[AgentMiddleware[Any, Any, Any]]:
     """An agent keeps no list of its middleware, so this follows each node's functions to the methods that they call."""
     names = ("func", "afunc", "_wrap_tool_call", "_awrap_tool_call")
     ahead = [getattr(node, name, None) for node in nodes for name in names]

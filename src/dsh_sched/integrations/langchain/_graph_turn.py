@@ -3,6 +3,9 @@
 The turn's id comes from the checkpoint, so it is the same when a step is resumed or retried. ``update_state`` makes a
 new checkpoint, and so does going on from one by its id. A turn that is open is then found by its model's message. Once
 it has ended, a replay in any other checkpoint is a new turn.
+
+A run is found only under the agent's name that it began with, and after a crash no interrupt says that it has begun. So
+before its first call a turn marks the step with its agent, and under any other it is refused.
 """
 
 import contextvars
@@ -23,7 +26,7 @@ from ... import Activity, Pending, Reject, Scope, ToolExecution, ToolExecutionRe
 from ..._core.stores.holding import holding
 from ...aio import BlockingScope
 from ...store import RunStore
-from .._conversation import Identity, TurnNote, digest
+from .._conversation import Identity, TurnNote, digest, lost_turn
 from .._frameworks import AnyScope, add_once, in_thread, read_answers
 from .._gathering import Arrival
 from .._sending import Showing
@@ -110,6 +113,8 @@ class GraphTurn(Turn):
         assert self.task is not None and self.scope.store is not None
         store, key = self.scope.store, note.identity.keys[-1]
         await self.task.wait_for_checkpoints()
+        if self.task.can_resume and not note.identity.was_paused:
+            await self._mark_step(self.task, note.identity.turn_id)
         await note.find()
         old = None if note.was_noted else await in_thread(lambda: _note_of_version_0_1(store, key))
         if old is not None and old["endedIn"] in (None, note.entry.turn_id):
@@ -118,6 +123,13 @@ class GraphTurn(Turn):
                 await note.save()
                 await in_thread(lambda: _note_of_version_0_1(store, key, remove=True))
             note.was_noted = True
+
+    async def _mark_step(self, task: Task, turn_id: str) -> None:
+        agent, earlier = digest(self.scope.path), task.mark_of(turn_id)
+        if earlier is None:
+            await task.leave_mark(turn_id, agent)
+        elif earlier != agent:
+            raise lost_turn(turn_id)
 
     async def _has_run(self, run_id: str) -> bool:
         return any(run.run_id == run_id for run in await self.scope.runs())

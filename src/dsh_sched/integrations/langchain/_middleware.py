@@ -30,10 +30,11 @@ from .._sending import offered_tools, prompt_of, read_call
 from .._turn import turn_in
 from ._callbacks import reporting
 from ._commands import Handoff
-from ._gates import Gates
+from ._gates import Gates, middleware_in
 from ._graph_turn import GraphTurn, blocking
 from ._messages import CONCLUDES_TURN, answer, distinct_ids, function_tools, last_turn
 from ._pregel import Sibling, Task, when_done
+from ._retries import mask_for_retries
 
 _CONTEXTS = "contexts"
 _Output: TypeAlias = ToolMessage | Command[Any]
@@ -294,6 +295,9 @@ class _StandIn(BaseTool):
         except GraphInterrupt as error:
             cause = error
             turn.mark(call.call_id, State.HELD)
+        except Exception as error:
+            mask_for_retries(error, middleware_in(self.task.nodes()))
+            raise
         await turn.rest()  # So that one interrupt lists all that the turn waits for.
         turn.pause(pauses, cause)
 

@@ -9,6 +9,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.runtime import Runtime, get_runtime
 
 from ... import ToolCall, ToolExecutionResult
+from .._conversation import digest
 from .._frameworks import AnyScope, on_loop, scope_chooser
 from .._gathering import Waiting
 from .._sending import read_call
@@ -18,10 +19,20 @@ from ._graph_turn import GraphTurn, blocking
 from ._messages import Answer, answer, distinct_ids, last_turn, messages_of, unanswered
 from ._pauses import current_pauses
 from ._pregel import Task
+from ._retries import Attempts
 
 
 class _NodeTurn(GraphTurn):
     written: Sequence[Mapping[str, Any]]
+    retried_task: Task | None
+
+    async def run_plain_batch(self, calls: Sequence[ToolCall]) -> Sequence[ToolExecutionResult]:
+        info = self.runtime.execution_info
+        if self.retried_task is None or info is None:
+            return await super().run_plain_batch(calls)
+        attempts = self.retried_task.shared((info.task_id, self.scope.path, digest(self.written)), Attempts)
+        self.kept = attempts.kept
+        return await attempts.run(self.scope, calls, info.node_attempt)
 
     def run_id(self, turn_id: str, number: int) -> str:
         return turn_id
@@ -68,9 +79,10 @@ class ToolNode(Runnable[Any, Any]):
             # A call whose arguments LangChain could not parse is sent back to the model too, and so needs an answer.
             written = unanswered([*message.tool_calls, *message.invalid_tool_calls], later)
         path = config.get("metadata", {}).get("langgraph_path", ())
-        task = None if scope.store is None else Task.of(config)
+        task = Task.of(config)
         with set_config_context(config) as context:
             turn = context.run(_NodeTurn, scope, runtime, task, message, path)
+        turn.retried_task = task if task is not None and task.may_be_retried else None
         turn.state, turn.messages_key, turn.written = None if message is None else given, self._messages_key, written
         return turn
 

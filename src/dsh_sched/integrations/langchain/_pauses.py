@@ -6,7 +6,7 @@ skips the calls that have ended, so the second tool to ask would get the first o
 
 So each call counts alone, and each of its questions has an interrupt id of its own. A reply goes to the question whose
 id it names, or, if it is bare, to the one question that was shown. A subgraph's questions have such ids already, and it
-keeps its own replies. When a call asks, a *mark* goes into the node's list, XX LangGraph stores that list with the
+keeps its own replies. When a call asks, a *mark* goes into the node's list, which LangGraph stores with the
 pause.
 """
 

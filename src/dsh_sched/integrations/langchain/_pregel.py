@@ -2,6 +2,8 @@
 
 - A checkpoint is saved in the background while the next step runs. A call may start only once it is on the disk, or
   after a crash the model would be asked again, and its new calls would repeat the effects.
+- A step's writes are stored by task, and those of a task that it does not have are ignored. So a turn can leave a mark
+  there, which lasts as long as the checkpoint.
 - ``create_agent`` gives each call a task, and a middleware sees only those that reach it. The runner knows of all.
 - A bare resume value is stored, and given out again when the graph is next invoked with ``None``. The graph's input
   says whether it was given now.
@@ -14,6 +16,7 @@ import functools
 import inspect
 import itertools
 import threading
+import uuid
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -23,9 +26,12 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command, Interrupt
 
+from .._frameworks import in_thread, on_loop, wait_despite_cancellation
+
 _T = TypeVar("_T")
 _CALL, _SCRATCHPAD, _SEND, _RESUME_MAP = "__pregel_call", "__pregel_scratchpad", "__pregel_send", "__pregel_resume_map"
 _INTERRUPT, _RESUME = "__interrupt__", "__resume__"
+_MARK = "dsh_sched_turn"
 _CONTROL_WRITES = (_INTERRUPT, _RESUME, "__error__", "__error_source_node__")
 
 
@@ -92,6 +98,27 @@ class Task:
             saving = getattr(loop, "_put_checkpoint_fut", None)  # A graph that was resumed has none to save yet.
             if saving is not None:
                 await _outcome_of(saving)
+
+    def mark_of(self, name: str) -> Any:
+        """What an earlier invocation has left in this step under that name, or ``None``."""
+        writes = list(self._loops[0].checkpoint_pending_writes)
+        return next((value for task_id, channel, value in writes if (task_id, channel) == (_id_of(name), _MARK)), None)
+
+    async def leave_mark(self, name: str, value: str) -> None:
+        """This goes round the graph's executor, whose places may all be taken. It may be awaited on any loop."""
+        loop = self._loops[0]
+        place = {
+            "checkpoint_ns": loop.config["configurable"].get("checkpoint_ns", ""),
+            "checkpoint_id": loop.checkpoint["id"],
+        }
+        config = {**loop.checkpoint_config, "configurable": loop.checkpoint_config["configurable"] | place}
+        write = functools.partial(loop.checkpointer_put_writes, config, [(_MARK, value)], _id_of(name))
+        graph_loop = getattr(loop.submit.__self__, "loop", None)
+        writing = asyncio.create_task(in_thread(write) if graph_loop is None else on_loop(graph_loop, write))
+        try:
+            await asyncio.shield(writing)  # A checkpointer that is cancelled may leave its transaction open.
+        finally:
+            await wait_despite_cancellation(writing)
 
     def _saving_loops(self) -> list[Any]:
         """This graph's loop, and those above it as far as the last that has a checkpointer."""
@@ -182,6 +209,10 @@ class Task:
             **config,
             "configurable": {**config["configurable"], _SCRATCHPAD: scratchpad, _SEND: send, _RESUME_MAP: by_id},
         }
+
+
+def _id_of(name: str) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, ascii(name)))
 
 
 def counted_id(namespace: str, replies: int) -> str:
