@@ -47,6 +47,7 @@ class Link:
         self._steps: collections.deque[Step] = collections.deque()
         self._replies: collections.deque[list[Any]] = collections.deque()
         self._answers: list[tuple[bool, Any]] = []
+        self._text_of_part: bytearray | None = bytearray()  # It is None once a piece has found no room.
         self._has_notice = False
         self._activity = 0
         self.begin_program()
@@ -155,7 +156,10 @@ class Link:
         self.send(*frame)
         while not self._answers:
             self._read()
-        return self._answers.pop()
+        answer, text, self._text_of_part = self._answers.pop(), self._text_of_part, bytearray()
+        if text is None:
+            raise MemoryError
+        return (True, {**answer[1], "text": text}) if text else answer
 
     def cancel(self, future: asyncio.Future[Any]) -> None:
         """All that are cancelled by now go together, or the host would start one in the place of another."""
@@ -311,11 +315,21 @@ class Link:
             del inbox[:end]
         gc.enable()
 
+    def _add_to_part(self, piece: str) -> None:
+        """The rest must be read in any case, or it would pass for the answer to the next request."""
+        try:
+            if self._text_of_part is not None:
+                self._text_of_part += utf8(piece)
+        except MemoryError:
+            self._text_of_part = None
+
     def _file(self, message: list[Any]) -> None:
         if len(message) == 3 and message[0]:
             self._replies.append(message)
         elif len(message) == 3:
             self._answers.append((message[1], message[2]))
+        elif len(message) == 2:
+            self._add_to_part(message[1])
         elif message:
             self._steps.append({"source": message[0]} if type(message[0]) is str else message[0])
             self._replies.clear()  # What came before a step was for a program that has ended.

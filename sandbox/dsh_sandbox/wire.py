@@ -10,6 +10,7 @@ A frame is a length and a payload. The child's payloads are JSON arrays, which t
 The host sends ``()`` as notice that a program may be coming, then ``(source,)`` or ``(step,)``, then
 ``(id, True, value)`` or ``(id, False, (code, message))`` for each call. During a recorded program, ``()`` asks the
 child to say whenever it waits. The last four frames above are requests about files, and their answers have the id 0.
+The text of a part comes ahead of its answer, in pieces of ``(0, text)``.
 The host's frames are in MessagePack, which is quickest, or else marshalled or JSON, which lose nothing.
 """
 

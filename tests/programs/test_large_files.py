@@ -53,7 +53,7 @@ def names(root):
 async def test_only_the_parts_that_are_used_are_read(bench, scope):
     result = await bench.run("return open('data/big').readline()[:3]")
     assert (result.text, result.meta["subCalls"]) == ("000", 2)
-    places = [2**23 - 5, 2**23 + 30, 2**24, len(BIG) - 9, len(BIG) + 1, 7]
+    places = [2**20 - 5, 2**23 - 5, 2**23 + 30, 2**24, len(BIG) - 9, len(BIG) + 1, 7]
     code = f"file = open('data/big', 'rb', 0)\nreturn [file.seek(at) and file.read(200).hex() for at in {places}]"
     assert await bench.value(code) == [BIG[at : at + 200].hex() for at in places]
     assert await bench.value("return sum(1 for _ in open('data/big'))") == ROWS
@@ -323,4 +323,4 @@ async def test_a_part_that_was_read_ahead_is_not_served_after_another_call(bench
     code = "open('data/big', 'rb').read(2**23 + 999)\nawait tools.meddle()\nfile = open('data/big', 'rb')\n"
     assert await bench.value(f"{code}file.seek(2**24 + 999)\nreturn b' ' in file.read(200)") is False
     parts = [each["arguments"].get("part") for each in bench.logged("tool/ptc-dispatch")]
-    assert parts == [0, 0, 1, 2, None, 0, 2]
+    assert parts == [0, 0, 1, 2, 3, None, 0, 3]

@@ -5,9 +5,9 @@ import io
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..file_parts import open_part_at
 from .place import Content, Info, failure
 
-_PART_BYTES = 8 * 2**20  # A part starts at a multiple of this, or at the start of a line soon after.
 _PARTS_KEPT = 3  # A reader of columns goes to and fro.
 
 
@@ -60,7 +60,7 @@ class LargeContent(Content):
     def _part_at(self, position: int) -> Part:
         number = next((number for number, part in self._kept.items() if part.start <= position < part.end), None)
         if number is None:
-            number = position // _PART_BYTES
+            number = open_part_at(position)
             if position < self._part(number).start:
                 number -= 1
         return self._part(number)

@@ -309,7 +309,11 @@ def _value_of(tool: str, path: str, succeeded: bool, outcome: Any) -> Any:
 
 
 def _bytes_of(value: dict[str, Any]) -> bytes:
-    data: bytes = binascii.a2b_base64(value["text"]) if value["encoding"] == "base64" else value["text"].encode()
+    """The text of a large file's part has come as bytes."""
+    text = value["text"]
+    if value["encoding"] == "base64":
+        return binascii.a2b_base64(text)
+    data: bytes = text.encode() if isinstance(text, str) else text
     return data
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, BinaryIO, NotRequired, TypedDict
 
 from msgspec import Meta
 
+from dsh_sandbox.file_parts import PART_BYTES, start_of_open_part
 from dsh_sched import (
     Claims,
     ContentBlock,
@@ -35,7 +36,6 @@ from ._seen import Seen
 from ._text import as_utf8, count_lines, decode, decode_as, lines_of, skip_lines
 
 _MAX_TEXT_CHARS = 4_000_000
-_PART_BYTES = 8 * 2**20
 _MAX_SHOWN_BASE64 = 4_000
 
 
@@ -102,7 +102,7 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
             part: With `base64`, which 8 MiB of a larger file to read.
             peek: The read is only for a copy, and does not count as seeing the file.
             skip_large: With `base64`, give only the details of a file over 32 MiB, and `truncated`.
-            is_open: With `peek`, the part is of a file that was opened to be read, and is not for a copy.
+            is_open: With `peek`, the part is of an open file, and not for a copy. The first 1 MiB is then a part too.
         """
         if encoding == "base64" and (offset, limit) != (1, None):
             raise ToolArgsError("invalid arguments: base64 has no lines; leave out offset and limit")
@@ -114,7 +114,9 @@ def read_tool(workspace: Root, *, files: bool) -> ToolDefinition:
             if peek:
                 check_is_whole(root, name)
             if encoding == "base64":
-                content, version, is_screened = _read_part(root, name, part, skip_large)
+                content, version, is_screened = _read_part(root, name, part, skip_large, is_open and peek)
+                if content["encoding"] != "base64" and not (is_open and peek):  # Counting takes longer than reading.
+                    content["total_lines"] = count_lines(content["text"])
             else:
                 content, version, is_screened = _read_text(root, name, encoding, offset, limit)
         is_unread = skip_large and content["truncated"]
@@ -171,7 +173,7 @@ def _cannot_copy(name: str) -> WorkspaceError:
 
 
 def _has_screened_part(root: Root, name: str) -> bool:
-    parts = range(root.status(name).st_size // _PART_BYTES + 1) if is_screening() else ()
+    parts = range(root.status(name).st_size // PART_BYTES + 1) if is_screening() else ()
     return any(_read_part(root, name, part, skip_large=False)[2] for part in parts)
 
 
@@ -209,28 +211,29 @@ def _page(name: str, whole: str, offset: int, limit: int | None) -> FileText:
     )
 
 
-def _read_part(root: Root, name: str, part: int, skip_large: bool) -> _Read:
+def _read_part(root: Root, name: str, part: int, skip_large: bool, is_open: bool = False) -> _Read:
     """UTF-8 text comes as itself, so that a listener can read it."""
     with root.open(name) as (file, status):
         is_skipped = skip_large and status.st_size > MAX_FILE_BYTES
-        start, end = (0, 0) if is_skipped else (_start_of_part(file, part), _start_of_part(file, part + 1))
+        places = [start_of_open_part(each) if is_open else each * PART_BYTES for each in (part, part + 1)]
+        start, end = (0, 0) if is_skipped else (_start_near(file, place) for place in places)
         file.seek(start)
         data = file.read(max(0, min(end, status.st_size) - start))
-        version = version_of(file if part else data, status)
+        version = version_of(data if len(data) == status.st_size else file, status)
         shown = _screened_part(file, start, data) if is_screening() and not is_skipped else data
     text = as_utf8(shown)
     content = FileContent(
         path=name,
         text=base64.b64encode(shown).decode() if text is None else text,
         offset=1,
-        total_lines=count_lines(text or ""),
+        total_lines=0,
         next_offset=None,
         truncated=is_skipped,
         encoding="base64" if text is None else "utf-8",
         next_part=part + 1 if end < status.st_size and not is_skipped else None,
         details=details_of(status),
     )
-    if status.st_size > _PART_BYTES:
+    if status.st_size > PART_BYTES or is_open:
         content["span"] = [start, start + len(data)]
     return content, version, shown != data
 
@@ -244,14 +247,14 @@ def _screened_part(file: BinaryIO, start: int, data: bytes) -> bytes:
     return screened(before + data + file.read(MARGIN_BYTES))[len(before) : len(before) + len(data)]
 
 
-def _start_of_part(file: BinaryIO, part: int) -> int:
+def _start_near(file: BinaryIO, place: int) -> int:
     """The start of a line if there is one nearby, and otherwise of a character."""
-    if not part:
+    if not place:
         return 0
-    file.seek(part * _PART_BYTES)
+    file.seek(place)
     ahead = file.read(2**16)
     rest_of_character = ahead[:3].lstrip(bytes(range(0x80, 0xC0)))
-    return part * _PART_BYTES + (ahead.find(b"\n") + 1 or len(ahead[:3]) - len(rest_of_character))
+    return place + (ahead.find(b"\n") + 1 or len(ahead[:3]) - len(rest_of_character))
 
 
 def _rows(value: FileText) -> list[str]:

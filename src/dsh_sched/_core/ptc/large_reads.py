@@ -11,13 +11,15 @@ import hashlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeAlias
 
-from dsh_sandbox.wire import encoded, utf8
+from dsh_sandbox.wire import encoded, host_frame, utf8
 
 from ..pipeline.execution import ToolCall
 from ..values.results import ToolExecutionResult
 
 Execute: TypeAlias = Callable[[ToolCall], Awaitable[ToolExecutionResult]]
 Answer: TypeAlias = tuple[bool, Any]  # Whether it succeeded, and the value or the code and message.
+
+_PIECE_CHARS = 2**15
 
 _reader: contextvars.ContextVar[tuple[Any, str, Execute] | None] = contextvars.ContextVar(
     "dsh_sched.large_reads", default=None
@@ -68,6 +70,16 @@ async def _read_part(path: str, part: int, label: str) -> Answer:
     if result.error is None:
         return True, result.value
     return False, (result.error.info and result.error.info.code, result.error.message)
+
+
+def frames_of_answer(answer: Answer) -> Iterator[bytes]:
+    """The text goes ahead in pieces. Each is copied several times on its way, which is quick while it is in a cache."""
+    succeeded, outcome = answer
+    if succeeded and isinstance(outcome, dict) and isinstance(text := outcome.get("text"), str):
+        for start in range(0, len(text), _PIECE_CHARS):
+            yield host_frame(0, text[start : start + _PIECE_CHARS])
+        outcome = {**outcome, "text": ""}
+    yield host_frame(0, succeeded, outcome)
 
 
 def digest_of_answer(answer: Answer) -> str:

@@ -39,7 +39,7 @@ from .frames import (
     Unfinished,
     Waiting,
 )
-from .large_reads import PartReader, digest_of_answer
+from .large_reads import PartReader, digest_of_answer, frames_of_answer
 from .long_frames import LongFrame
 from .outcome import Outcome, is_survivable
 from .polling import Poller
@@ -305,8 +305,9 @@ class Program:
             digest = await off_loop(self._host.sandbox.backend, lambda: digest_of_answer(answer))
             if not self._recording.takes_part(request.path, request.offset, digest):
                 return False
-        self._connection.unsent += host_frame(0, *answer)
-        await self._connection.write_all()
+        for frame in frames_of_answer(answer):
+            self._connection.unsent += frame
+            await self._connection.write_all()
         await self._parts.read_ahead(answer)
         return True
 
