@@ -98,13 +98,16 @@ class Index:
         tree: dict[str, list[str]] = {"/": []}
 
         def add(path: str) -> None:
-            folder, name = os.path.split(path)
+            folder, _, name = path.rpartition("/")
+            folder = folder or "/"
             if folder not in tree:
                 add(folder)
                 tree[folder] = []
             tree[folder].append(name)
 
-        bytecode = {importlib.util.cache_from_source(path) for path in self.files if path.endswith(".py")}
+        ending = importlib.util.cache_from_source("x.py").rpartition("/x")[2]
+        sources = (path[:-3].rpartition("/") for path in self.files if path.endswith(".py"))
+        bytecode = {f"{folder}/__pycache__/{stem}{ending}" for folder, _, stem in sources}
         for path in self.files | bytecode:
             add(path)
         return tree
@@ -123,12 +126,13 @@ class Index:
 
 
 class _Distribution:
-    def __init__(self, name: str, metadata: Any) -> None:
+    def __init__(self, name: str, metadata: Any, headers: str) -> None:
         self._metadata = metadata
+        self._headers = headers
         self.folder = os.path.abspath(metadata.locate_file(""))
-        self._record = (metadata.read_text("RECORD") or "").splitlines()
+        self._record = metadata.read_text("RECORD") or ""
         self.has_record = bool(self._record)
-        tops = {line.partition(",")[0].partition("/")[0] for line in self._record}
+        tops = set(re.findall(r"\n([^\n,/]+)", f"\n{self._record}"))
         names = {top.partition(".")[0] for top in tops if "." not in top or top.endswith((".py", ".so"))}
         self.modules = {top for top in names if top.isidentifier() and not top.startswith(("__", "_editable"))}
         self.unrecorded_modules: set[str] = set()
@@ -136,7 +140,7 @@ class _Distribution:
             self.unrecorded_modules.update((metadata.read_text("top_level.txt") or name).split())
 
     def files(self) -> Iterator[str]:
-        for name, *_ in filter(None, csv.reader(self._record)):
+        for name, *_ in filter(None, csv.reader(self._record.splitlines())):
             if not name.startswith("/") and ".." not in name.split("/") and not name.endswith(_NOT_SERVED):
                 yield f"{self.folder}/{name}"
 
@@ -153,7 +157,8 @@ class _Distribution:
         return useful | (all_ - developers)
 
     def _requires(self) -> Iterator[tuple[str, str | None]]:
-        for line in self._metadata.requires or ():
+        lines = re.findall(r"^Requires-Dist: *(.*(?:\n[ \t].*)*)", self._headers, re.MULTILINE | re.IGNORECASE)
+        for line in lines or (not self.has_record and self._metadata.requires) or ():  # An egg has them in a file.
             extra = re.search(r"""extra\s*==\s*["']([^"']+)""", line)
             yield _normalised(re.split(r"[^\w.-]", line)[0]), extra[1] if extra else None
 
@@ -198,9 +203,10 @@ def _distributions() -> dict[str, _Distribution]:
     found: dict[str, _Distribution] = {}
     for each in importlib.metadata.distributions():
         # To parse the metadata of all that is installed would take several times as long.
-        name = re.search(r"^Name: *(\S+)", each.read_text("METADATA") or each.read_text("PKG-INFO") or "", re.MULTILINE)
+        headers = (each.read_text("METADATA") or each.read_text("PKG-INFO") or "").partition("\n\n")[0]
+        name = re.search(r"^Name: *(\S+)", headers, re.MULTILINE)
         if name and _normalised(name[1]) not in found:  # The first on the path is the one that is imported.
-            found[_normalised(name[1])] = _Distribution(_normalised(name[1]), each)
+            found[_normalised(name[1])] = _Distribution(_normalised(name[1]), each, headers)
     return found
 
 

@@ -1,5 +1,6 @@
 """All that is particular to a package: what it needs to work with one processor, no real files and no screen."""
 
+import io
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -61,6 +62,22 @@ def _close_workbook_at_failure(excel: Any) -> None:
     excel.ExcelWriter.save = save_and_close
 
 
+def _parse_metrics_when_used(afm: Any) -> None:
+    """Listing matplotlib's fonts needs only the headers of its sixty AFM files, and the rest is slow to parse."""
+    parse_all, parse_header = afm.AFM.__init__, afm._parse_header
+
+    def begin(font: Any, file: Any) -> None:
+        font._unparsed = file.read()
+        font._header = parse_header(io.BytesIO(font._unparsed))
+
+    def finish(font: Any, name: str) -> Any:
+        if "_unparsed" in vars(font):
+            parse_all(font, io.BytesIO(vars(font).pop("_unparsed")))
+        return object.__getattribute__(font, name)
+
+    afm.AFM.__init__, afm.AFM.__getattr__ = begin, finish
+
+
 # With confinement="process" no filter traps what compiled code opens, and these are what pandas calls with a path.
 UNTRAPPED_CHANGES = [
     ("lxml.etree", _opening("parse", 0, "rb")),
@@ -80,6 +97,7 @@ NEEDS = {
         {
             "matplotlib.pyplot": _set("show", pictures.show_figures),
             "matplotlib.figure": _set("Figure.show", _show),
+            "matplotlib._afm": _parse_metrics_when_used,
             "matplotlib.font_manager": notebook.tell_of_fonts_once,
             "matplotlib._text_helpers": _set("warn_on_missing_glyph", notebook.tell_of_glyphs_once),
         },

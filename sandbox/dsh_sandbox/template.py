@@ -93,6 +93,7 @@ def _prepare(control: socket.socket, settings: Settings) -> tuple[child.Inherita
 
 def _freeze() -> None:
     gc.collect()
+    gc.enable()
     gc.freeze()
 
 

@@ -324,6 +324,17 @@ async def test_a_font_of_the_workspace_is_used_and_one_that_is_absent_gets_one_n
 
 
 @shared
+async def test_a_font_whose_metrics_were_not_parsed_at_the_start_has_them(bench):
+    from matplotlib import _afm, get_data_path
+
+    path = Path(get_data_path(), "fonts/pdfcorefonts/Helvetica.afm")
+    with path.open("rb") as file:
+        expected = list(_afm.AFM(file).get_str_bbox_and_descent("AVg"))
+    code = f"from matplotlib import _afm\nreturn _afm.AFM(open({str(path)!r}, 'rb')).get_str_bbox_and_descent('AVg')"
+    assert await bench.value(code) == expected
+
+
+@shared
 async def test_a_plotly_figure_gets_a_note(bench):
     result = await bench.run("import plotly.graph_objects as go\nfig = go.Figure()\nfig.show()\nfig")
     assert result.text.count("write_html") == 1
