@@ -420,7 +420,8 @@ async def test_a_library_that_fails_leaves_the_old_files_whether_or_not_the_prog
 @shared
 async def test_what_a_library_has_written_or_removed_stands_once_its_call_has_returned(bench, old_files):
     code = """
-        pl.LazyFrame({"n": [1]}).sink_csv("a")
+        pl.LazyFrame({"n": [0]}).sink_csv("a")
+        pl.scan_csv("a").select(pl.col("n") + 1).sink_csv("a")
         duckdb.sql("copy (select 2 n, 1 k) to d (format csv, partition_by k, overwrite)")
         1 / 0
     """

@@ -46,6 +46,7 @@ class Draft(Content):
         self.is_text = False
         self.is_foreign = False  # Whether compiled code opened it, and so may hold a part of it until it closes it.
         self.is_removal = False  # Whether it stands for the file's removal.
+        self.is_private = False  # Whether others find the old file at its path for as long as it is open.
         self.is_inherited = False  # Whether an earlier program of the session left it open.
         self.layers: list[Any] = []  # Kept alive, or the collector might close them before the one above has flushed.
         self.outermost: Callable[[], Any] = lambda: None
@@ -91,7 +92,7 @@ class Draft(Content):
         self._workspace.store(self)
 
     def close(self) -> None:
-        self.is_open = False
+        self.is_open = self.is_private = False
         has_met_error = sys.exception() not in (None, self._error_at_open)
         self.is_interrupted = (has_met_error or (self.is_dropped and not self.size)) and not self.appends
         if not (self._workspace.hold(self) or self.is_interrupted or self._workspace.is_collecting):

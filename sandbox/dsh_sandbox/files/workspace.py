@@ -234,11 +234,11 @@ class Workspace(StoredFiles):
                 self.store(draft)
 
     def _drafts_in(self, folder: str) -> list[Draft]:
-        return [draft for draft in self.drafts if posixpath.dirname(draft.path) == folder]
+        return [draft for draft in self.drafts if posixpath.dirname(draft.path) == folder and not draft.is_private]
 
     def _drafts_at(self, path: str) -> Iterator[Draft]:
         """With all that the program has written, so that it does not matter whether the collector has closed one."""
-        for draft in [draft for draft in self.drafts if draft.path == path]:
+        for draft in [draft for draft in self.drafts if draft.path == path and not draft.is_private]:
             file = draft.outermost()
             if file is not None and draft.is_open:
                 with contextlib.suppress(ValueError):  # It has been detached.

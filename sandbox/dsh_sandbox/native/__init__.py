@@ -9,13 +9,14 @@ All this is convenience. The kernel has refused the call before the handler runs
 """
 
 from ..files import handles
-from . import calls, mappings, tracing, traps, turns
+from . import calls, mappings, sinks, tracing, traps, turns
 
 
 def install(memory_mb: int) -> None:
     """For the template, once the packages are loaded. No call is trapped until a child is confined."""
     handles.RawFile.has_descriptor = True
     mappings.install()
+    sinks.install()
     traps.install(calls.table(memory_mb))
     turns.install()
     tracing.install()
