@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
-from temporalio.worker import Worker
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from dsh_sched import Ask, ToolDefinition, ToolOutputDefinition
 from dsh_sched.integrations.temporal import batch_activity
@@ -52,6 +52,7 @@ class Service:
             workflows=workflows,
             activities=[batch_activity(self.runtime)] if activities is None else activities,
             max_heartbeat_throttle_interval=timedelta(seconds=0.05),
+            workflow_runner=UnsandboxedWorkflowRunner(),  # The workers in processes of their own have the sandbox.
             **options,
         )
 

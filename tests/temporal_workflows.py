@@ -1,6 +1,7 @@
 """The workflow of the Temporal tests and benchmarks. Its module is imported again in the SDK's sandbox."""
 
 import asyncio
+import json
 from datetime import timedelta
 
 from temporalio import workflow
@@ -86,3 +87,31 @@ class Story:
                     outcome = await self.batches.run([ToolCall(*call) for call in calls])
                     values += [result.value for result in outcome.results]
         return values
+
+
+@workflow.defn
+class Upgraded:
+    """Its first attempt starts the activity as version 0.1 did, and then waits to be failed."""
+
+    def __init__(self) -> None:
+        self.batches, self.must_fail = Batches(), False
+
+    @workflow.signal
+    def fail(self) -> None:
+        self.must_fail = True
+
+    @workflow.run
+    async def run(self) -> list:
+        if workflow.info().attempt > 1:
+            return [(await self.batches.run([ToolCall(id, "pay", {})])).results[0].value for id in "abc"]
+        for id in "ab":
+            request = {
+                "run_id": f"{workflow.info().workflow_id}/{workflow.uuid4()}",
+                "context": None,
+                "begin": True,
+                "stop_on_error": False,
+                "calls": json.dumps([{"call_id": id, "name": "pay", "arguments": {}}]),
+            }
+            await workflow.execute_activity("dsh_sched.run_batch", request, start_to_close_timeout=timedelta(minutes=1))
+        await workflow.wait_condition(lambda: self.must_fail)
+        raise ApplicationError("the workflow's own fault")

@@ -31,6 +31,10 @@ _LOADED_ON_USE = ["anyio.to_thread", "docstring_parser", "genai_prices.data", "j
 
 def _script(way, chat, as_program):
     first = [f"do {chat}.a", f"pay ${chat}.b", f"do {chat}.c", f"look {chat}.d"]
+    if (
+        not way.saves_replies and int(chat[-1]) % 2
+    ):  # A message that has had an effect ends early when it is sent again.
+        first[:2] = first[1::-1]
     if as_program and not way.asks_in_programs:
         return message(first[:1]), message(first[1:], as_program=True)
     return message(first, as_program=as_program), message([f"do {chat}.e"], as_program=as_program)

@@ -18,9 +18,9 @@ from temporalio.service import RPCError
 
 from dsh_sched import Reject, ToolCall, tool
 from dsh_sched.integrations.temporal import batch_activity, get_pending, save_calls, send_answers
-from temporal_kit import call, values
+from temporal_kit import call, has_completed, values
 from temporal_server import until
-from temporal_workflows import Story, Turn
+from temporal_workflows import Story, Turn, Upgraded
 
 pytestmark = pytest.mark.loops("asyncio")
 A, B = [call("a")], [call("b")]
@@ -51,6 +51,18 @@ async def refusal_of(handle):
     return caught.value.cause.cause
 
 
+def records_in(store, scope):
+    for each in store.summaries(scope):
+        hold = store.hold(scope, each.name, create=False)
+        yield each.name, hold
+        hold.release()
+
+
+def forget_notes(store):
+    for _, hold in records_in(store, '["turns"]'):
+        hold.delete()
+
+
 def worker(service):
     @activity.defn
     async def save(calls: list) -> str:
@@ -74,8 +86,9 @@ async def test_retries_and_resets_get_the_recorded_results_and_new_work_still_ru
         handle = await tell(service, *steps, attempts=3)
         result = await handle.result()
         assert result[-2:] == ["paid a", "paid b"]
-        for _ in range(2):
-            assert await (await reset(service, handle)).result() == result
+        assert await (await reset(service, handle)).result() == result
+        forget_notes(service.runtime.store)  # As if version 0.1 had begun the batches.
+        assert await (await reset(service, handle)).result() == result
     assert service.effects == list(effects)
     assert [run.state for run in await service.runtime.runs()] == ["finished"] * len(effects)
     assert service.runtime.store.summaries('["temporal-calls"]') == []
@@ -94,7 +107,7 @@ async def test_a_retry_that_brings_other_calls_is_refused(service):
     assert ("other calls" in error.message, "new run_id" in error.message, len(service.effects)) == (True, True, 1)
 
 
-@pytest.mark.parametrize("loss", ["discarded", "another agent's"])
+@pytest.mark.parametrize("loss", ["discarded", "purged", "another agent's"])
 async def test_a_reset_whose_record_is_not_found_runs_nothing(service, loss):
     async with worker(service):
         handle = await tell(service, A)
@@ -102,9 +115,38 @@ async def test_a_reset_whose_record_is_not_found_runs_nothing(service, loss):
     (run,) = await service.runtime.runs()
     if loss == "discarded":
         await service.runtime.discard_run(run.run_id)
-    async with service.worker([batch_activity(service.runtime if loss == "discarded" else service.runtime.agent("x"))]):
+    elif loss == "purged":
+        await service.runtime.purge()
+    scope = service.runtime.agent("x") if loss == "another agent's" else service.runtime
+    async with service.worker([batch_activity(scope)]):
         error = await refusal_of(await reset(service, handle))
     assert (error.type, service.effects) == ("LookupError", ["a"])
+
+
+async def test_a_tenants_purge_leaves_nothing_of_it_and_a_reset_still_runs_nothing(service):
+    tenant, store = service.runtime.agent("acme"), service.runtime.store
+    async with service.worker([batch_activity(tenant)]):
+        handle = await tell(service, ["child", [A]], A, name=f"acme-{service.queue}")
+        await handle.result()
+        await tenant.purge()
+        left = [(scope, name, hold.entries) for scope in store.scopes() for name, hold in records_in(store, scope)]
+        assert "acme" not in str(left)
+        with pytest.raises(WorkflowFailureError):
+            await (await reset(service, handle)).result()
+    assert service.effects == ["a", "a"]
+
+
+async def test_a_retry_goes_on_from_batches_that_were_sent_with_no_numbers(service):
+    """As version 0.1 did, the first attempt sends no numbers and leaves no notes."""
+    async with service.worker(workflows=[Upgraded]):
+        options = {"id": service.queue, "task_queue": service.queue}
+        policy = RetryPolicy(initial_interval=timedelta(milliseconds=10))
+        running = await service.client.start_workflow(Upgraded.run, retry_policy=policy, **options)
+        await until(lambda: has_completed(running, 2))
+        forget_notes(service.runtime.store)
+        await running.signal(Upgraded.fail)
+        assert await running.result() == ["paid a", "paid b", "paid c"]
+    assert service.effects == ["a", "b", "c"]
 
 
 async def test_a_reset_while_an_approval_waits_asks_the_same_question(service):

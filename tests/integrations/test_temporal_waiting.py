@@ -4,6 +4,9 @@ import pytest
 
 pytest.importorskip("temporalio", reason="temporalio is not installed: pip install 'dsh-sched[temporal]'")
 
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
 from dsh_sched import AnswerConflictError, Ask, Reject, Resolve, ToolCall, ToolRunContext, Wait, tool
 from dsh_sched.aio import open_runtime
 from dsh_sched.integrations.temporal import batch_activity, get_pending, send_answers
@@ -72,15 +75,23 @@ async def test_the_workflow_notices_an_answer_that_was_only_stored(service, jobs
     assert (value["result"], len(jobs)) == (42, 1)
 
 
-async def test_an_answer_in_the_store_stands_against_a_later_one_to_the_workflow(service):
-    async with service.worker(activities=[]):  # The workflow then cannot hear of the stored answer.
-        async with service.worker(workflows=[]):
-            handle = await service.start([call("a", ask=True)])
-            (pending,) = await until(lambda: get_pending(handle))
-        await service.runtime.answer(pending.id, "rejected")
-        await send_answers(handle, {pending.id: "allowed-once"})
-        async with service.worker(workflows=[]):
-            assert await values(handle) == ["NOT_APPROVED"]
+async def test_an_answer_in_the_store_makes_a_later_one_to_the_workflow_raise(service):
+    """The workflow never hears of the stored answer here, as its watch is never answered."""
+
+    @activity.defn(name="dsh_sched.run_batch")
+    async def without_watches(request: dict) -> dict:
+        if "watch" in request:
+            raise ApplicationError("not now")
+        return await batch_activity(service.runtime)(request)
+
+    async with service.worker([without_watches]):
+        handle = await service.start([call("a", ask=True)])
+        (pending,) = await until(lambda: get_pending(handle))
+        await service.runtime.answer(pending.id, "rejected", by="ann")
+        with pytest.raises(AnswerConflictError, match="another answer already, by 'ann'"):
+            await send_answers(handle, {pending.id: "allowed-once"})
+        await send_answers(handle, {pending.id: "rejected"})
+        assert await values(handle) == ["NOT_APPROVED"]
     assert service.effects == []
 
 

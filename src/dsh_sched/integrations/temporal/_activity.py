@@ -20,12 +20,12 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from ... import AbortSignal, AnswerConflictError, Batch, Scope, ToolCall, ToolExecution
-from ..._core.durable.answers import answer_from_json
+from ..._core.durable.answers import WrongAnswerError, answer_from_json
 from ...log import LogError
 from ...store import RunBusyError, RunStore, StoreError
 from . import _notes, _payloads
 from ._beginning import begin, forget_saved
-from ._payloads import Reply, Request, Watch
+from ._payloads import Answering, Reply, Request, Watch
 
 _SECONDS_BETWEEN_HEARTBEATS = 0.2  # The SDK sends only as many as its timeout and its worker's settings need.
 _RETRY_WHEN_BUSY = timedelta(seconds=1)
@@ -60,6 +60,8 @@ def batch_activity(
             if not isinstance(found, Scope):
                 kind = type(found).__name__
                 raise TypeError(f"scope_for must give a Scope, or an async context manager of one, not {kind}")
+            if "store" in request:
+                return await _store_answers(found, request)
             return await (_watch(found, request) if "watch" in request else _attempt(found, request, signal))
 
     @activity.defn(name=_payloads.ACTIVITY)
@@ -84,7 +86,7 @@ async def save_calls(scope: Scope, calls: Iterable[ToolCall]) -> str:
     It is for an activity, such as the one that asks the model. ``scope`` is the batch's, or one above it.
     """
     run_id, text = f"{_payloads.SAVED}{uuid.uuid4()}", json.dumps(_payloads.calls_to_json(calls))
-    await _notes.first(_store_of(scope), _notes.saved_calls_scope(scope.path), run_id, text)
+    await _notes.add(_store_of(scope), _notes.saved_calls_scope(scope.path), run_id, text)
     return run_id
 
 
@@ -153,6 +155,19 @@ async def _resume(scope: Scope, run_id: str, request: Request, signal: AbortSign
                 activity.logger.warning("an answer is dropped: %s", error)
             else:
                 refused[key] = str(error)[:1000]
+
+
+async def _store_answers(scope: Scope, request: Answering) -> Reply:
+    """A value that does not fit its tool is left for the run's next attempt, which asks again."""
+    stored = []
+    for key, data in json.loads(request["store"]).items():
+        try:
+            with contextlib.suppress(WrongAnswerError):
+                await scope.answer(key, answer_from_json(data), by=request["by"])
+                stored.append(key)
+        except (AnswerConflictError, LookupError) as error:
+            return {"conflict": str(error)}
+    return {"stored": stored}
 
 
 async def _watch(scope: Scope, request: Watch) -> Reply:

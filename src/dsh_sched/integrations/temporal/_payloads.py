@@ -59,6 +59,14 @@ class Watch(TypedDict):
     ids: list[str]
 
 
+class Answering(TypedDict):
+    """The activity's third argument. It puts answers in the store, which decides between those that compete."""
+
+    store: str  # The answers, as JSON.
+    by: str | None
+    context: Any
+
+
 class Reply(TypedDict, total=False):
     """The activity's result, which has an ``outcome`` unless the run waits."""
 
@@ -67,6 +75,8 @@ class Reply(TypedDict, total=False):
     pending: str
     refused: dict[str, str]  # Why an answer was not taken, by pending id.
     wake_at: float  # The Unix time from which it is worth trying again with no answer.
+    stored: list[str]  # The pending ids whose answers the store has taken.
+    conflict: str  # Why the store has refused an answer.
     can_watch: bool  # Whether the store takes answers of its own.
 
 

@@ -30,6 +30,7 @@ class Questions:
         self.pending: dict[str, list[Pending]] = {}
         self._kinds: dict[str, str] = {}  # Of all that has ever been pending, by id.
         self._answers: dict[str, Any] = {}
+        self.stored: set[str] = set()  # The ids whose answers the store has, so that no request need carry them.
         self._authors: dict[str, str] = {}
         self._refusals: dict[str, str] = {}  # Why an answer was refused, by id. The store does not keep that.
 
@@ -54,7 +55,7 @@ class Questions:
         answers: dict[str, Any] = {}
         room = MAX_REQUEST_BYTES
         for item in self.pending[key]:
-            if item.id in self._answers:
+            if item.id in self._answers and item.id not in self.stored:
                 room -= len(json.dumps(self._answers[item.id]))
                 if room < 0 and answers:
                     break
@@ -71,8 +72,16 @@ class Questions:
     def has_had(self, answers: dict[str, Any]) -> bool:
         return answers.keys() <= self._kinds.keys()
 
-    def take(self, answers: dict[str, Any], by: str | None) -> None:
-        """Takes all of the answers, or raises."""
+    def new_answers(self, key: str, answers: dict[str, Any]) -> dict[str, Any]:
+        """Those that are for this batch, and have not been taken."""
+        return {
+            item.id: answers[item.id]
+            for item in self.pending[key]
+            if item.id in answers and item.id not in self._answers
+        }
+
+    def check(self, answers: dict[str, Any]) -> None:
+        """Raises unless all of the answers can be taken."""
         still_open = self._open()
         for pending_id, answer in answers.items():
             kind = self._kinds.get(pending_id)
@@ -84,6 +93,8 @@ class Questions:
             if is_late and workflow.patched("dsh_sched.conflicts"):
                 cause = "has another answer already" if pending_id in self._answers else "no longer waits for an answer"
                 raise refusal(f"the pending item {pending_id!r} {cause}", _payloads.CONFLICT)
+
+    def take(self, answers: dict[str, Any], by: str | None) -> None:
         for pending_id in [pending_id for pending_id in answers if pending_id not in self._answers]:
             self._answers[pending_id] = answers[pending_id]
             if by is not None:

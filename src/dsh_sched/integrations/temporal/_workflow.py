@@ -18,7 +18,7 @@ from temporalio.exceptions import ApplicationError
 
 from ... import Pending, ToolCall
 from . import _payloads
-from ._payloads import MAX_REQUEST_BYTES, Outcome, Reply, Request, Watch, refusal
+from ._payloads import MAX_REQUEST_BYTES, Answering, Outcome, Reply, Request, Watch, refusal
 from ._questions import Questions, check_form
 
 _DEFAULT_OPTIONS: dict[str, Any] = {
@@ -55,6 +55,8 @@ class Batches:
         self._questions = Questions()
         self._activities = 0  # At work.
         self._waiting_updates = 0
+        self._storing_updates = 0
+        self._contexts: dict[str, Any] = {}  # Of the batches whose stores take answers, by key.
         self._numbers = itertools.count(1)
         self._sent = (0, 0)  # A workflow task, known by the history's length, and the bytes that it has sent.
         workflow.set_update_handler(_payloads.UPDATE, self._take_answers, validator=self._admit_answers)
@@ -91,6 +93,7 @@ class Batches:
             return await self._run_to_end(request, on_pending)
         finally:
             del self._questions.pending[run_id]
+            self._contexts.pop(run_id, None)
 
     async def _run_to_end(
         self, request: Request, on_pending: Callable[[list[Pending]], Awaitable[object]] | None
@@ -100,7 +103,11 @@ class Batches:
         while True:
             reply = await self._advance(key, request)
             request = Request(run_id=reply.get("run_id", key), context=request["context"])
+            if reply.get("can_watch"):
+                self._contexts[key] = request["context"]
             if "outcome" in reply:
+                if self._storing_updates:  # Their answers may have ended the run, and their senders are yet to hear.
+                    await workflow.wait_condition(lambda: not self._storing_updates)
                 return _payloads.outcome_from_json(request["run_id"], reply["outcome"])
             new = questions.note(key, reply)
             pause = 1 if new else min(2 * pause, _MAX_SECONDS_BETWEEN_TRIES)
@@ -169,12 +176,12 @@ class Batches:
         if failure is not None:
             workflow.logger.warning("run %r could not be aborted", request["run_id"], exc_info=failure)
 
-    async def _start(self, request: Request) -> workflow.ActivityHandle[Reply]:
-        size = len(json.dumps(request.get("calls") or request.get("answers")))
+    async def _start(self, request: Request | Answering, **options: Any) -> workflow.ActivityHandle[Reply]:
+        size = len(json.dumps(request.get("calls") or request.get("answers") or request.get("store")))
         while not self._has_room_for(size) and workflow.patched("dsh_sched.room"):
             await workflow.sleep(0.001)  # The shortest way to another task.
         self._count_sent(size)
-        return workflow.start_activity(_payloads.ACTIVITY, request, **self._options)
+        return workflow.start_activity(_payloads.ACTIVITY, request, **self._options | options)
 
     def _sent_by_this_task(self) -> int:
         task, size = self._sent
@@ -208,7 +215,25 @@ class Batches:
             await workflow.wait_condition(lambda: self._can_judge(answers))
         finally:
             self._waiting_updates -= 1
+        self._questions.check(answers)
+        if self._contexts and workflow.patched("dsh_sched.stored"):
+            self._storing_updates += 1
+            try:
+                await self._store(answers, by)
+            finally:
+                self._storing_updates -= 1
         self._questions.take(answers, by)
+
+    async def _store(self, answers: dict[str, Any], by: str | None) -> None:
+        """The store may have another answer, of which the workflow has not heard. The sender must hear of that."""
+        new = [(self._questions.new_answers(key, answers), context) for key, context in self._contexts.items()]
+        for own, context in new:
+            if own:
+                request = Answering(store=json.dumps(own, separators=(",", ":")), by=by, context=context)
+                reply = await (await self._start(request, summary="stores an answer"))
+                if "conflict" in reply:
+                    raise refusal(reply["conflict"], _payloads.CONFLICT)
+                self._questions.stored.update(reply["stored"])
 
 
 def _text_of(calls: Iterable[ToolCall]) -> str:
