@@ -107,7 +107,7 @@ def spy_on_commits(store, spy):
 
 async def serve(address, namespace, store_url, ledger_path, lease):
     from temporalio.client import Client
-    from temporalio.worker import Worker
+    from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
     from dsh_sched.integrations.temporal import batch_activity
     from temporal_workflows import Turn
@@ -129,6 +129,9 @@ async def serve(address, namespace, store_url, ledger_path, lease):
                 task_queue=QUEUE,
                 workflows=[Turn],
                 activities=[batch_activity(runtime)],
+                # Each poll that a frozen worker has open swallows a task, until that times out.
+                activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
+                workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(2),
                 max_heartbeat_throttle_interval=timedelta(seconds=1),
                 sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
             ):

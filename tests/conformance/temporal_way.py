@@ -53,10 +53,18 @@ def _calls(reply):
 
 @functools.cache
 def _server():
-    """The address and the namespace. Another process starts the server, as one that has had a client cannot fork."""
+    """Its keeper, address and namespace. Another process starts it, as one that has had a client cannot fork."""
     keeper = subprocess.Popen([sys.executable, temporal_server.__file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     atexit.register(keeper.communicate)
-    return keeper.stdout.readline().decode().split()
+    return keeper, *keeper.stdout.readline().decode().split()
+
+
+def stop_server():
+    if _server.cache_info().currsize:
+        keeper, *_ = _server()
+        atexit.unregister(keeper.communicate)
+        keeper.communicate()
+        _server.cache_clear()
 
 
 class Temporal(Way):
@@ -70,7 +78,7 @@ class Temporal(Way):
 
     @contextlib.asynccontextmanager
     async def opened(self):
-        address, namespace = _server()
+        _, address, namespace = _server()
         self._client = await Client.connect(address, namespace=namespace)
         self._queue, self._requests = str(self.world.folder), 0
         yield self

@@ -11,7 +11,17 @@ import pytest
 pytest.register_assert_rewrite("conformance")
 
 from conformance import scenarios  # noqa: E402
+from conformance.temporal_way import stop_server  # noqa: E402
 from conformance.ways import WAYS, WHY_NO_TEMPORAL  # noqa: E402
+
+
+@pytest.fixture(scope="module", autouse=True)
+def costing_little():
+    """Noting where each future was made would take a third of the time, and an idle Temporal server is busy too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("asyncio.constants.DEBUG_STACK_DEPTH", 0)
+        yield
+    stop_server()
 
 
 def cells():

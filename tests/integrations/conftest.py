@@ -5,9 +5,15 @@ from dsh_sched.store import MemoryStore
 from temporal_server import TemporalServer, why_unavailable
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(autouse=True)
+def debugging_without_stacks(monkeypatch):
+    """Frameworks make so many futures that noting where each was made would take a third of these tests' time."""
+    monkeypatch.setattr("asyncio.constants.DEBUG_STACK_DEPTH", 0)
+
+
+@pytest.fixture(scope="module")
 def temporal():
-    """A private dev server, one to each test process."""
+    """A private dev server. It is busy even when idle, so it does not outlast the tests that use it."""
     if why_unavailable():
         pytest.skip(why_unavailable())
     with TemporalServer() as server:

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import functools
+import runpy
 import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import anyio
 import attrs
 import pytest
 
+import warm
 from dsh_sched import Ask, Resolve, ToolCall, ToolError, ToolRunContext, Wait, tool
 from dsh_sched.aio import open_blocking_runtime, open_runtime
 from integrations.framework_kit import AgentsSDK, CreateAgent, Graph, Ledger, PydanticAI, call, program
@@ -338,15 +339,16 @@ async def test_what_is_no_scope_is_refused(framework, tmp_path):
 )
 def test_importing_without_the_extra_says_what_to_install(module, library, extra):
     code = f"import sys; sys.modules[{library!r}] = None; import dsh_sched.integrations.{module}"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    done = subprocess.run([*warm.python(), "-c", code], capture_output=True, text=True)
     assert f"pip install 'dsh-sched[{extra}]'" in done.stderr
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["langgraph_graph", "langchain_agent", "pydantic_ai_agent", "openai_agents_run"])
-def test_an_example_runs_without_a_key(name, tmp_path):
+def test_an_example_runs_without_a_key(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     path = Path(__file__).parents[2] / "examples" / f"{name}.py"
-    done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "Approve withdraw" in done.stdout
-    assert done.stdout.endswith("Balance: 70\n")
+    runpy.run_path(str(path), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "Approve withdraw" in printed
+    assert printed.endswith("Balance: 70\n")
