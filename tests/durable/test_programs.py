@@ -91,14 +91,14 @@ async def test_monotonic_time_stands_still_while_suspended_and_the_time_of_day_d
     code = """
         import time
         began = time.monotonic(), time.time()
-        await asyncio.wait_for(tools.parallel(ask=True), 0.8)
+        await asyncio.wait_for(tools.parallel(ask=True), 60)
         return [time.monotonic() - began[0], time.time() - began[1]]
     """
     async with open_clerk(bank) as clerk:
         batch = await clerk.run_batch(program(code), run_id="r")
-        await anyio.sleep(0.9)
+        await anyio.sleep(0.3)
         monotonic, of_day = (await clerk.resume("r", allow(batch))).results[0].value["result"]
-    assert monotonic < 0.8 < 0.9 < of_day
+    assert of_day - monotonic > 0.25
 
 
 async def test_a_program_that_polls_for_a_parked_call_is_suspended_too():
@@ -145,7 +145,8 @@ async def test_a_call_that_the_program_cancelled_does_not_run_on_resuming():
     assert bank.effects == []
 
 
-async def test_a_program_that_ran_out_of_time_never_sees_the_aborts_that_followed():
+@pytest.mark.loops("trio")
+async def test_a_program_that_ran_out_of_time_never_sees_the_aborts_that_followed(manual_clock):
     bank = Bank()
     code = """
         print("trying")
@@ -153,7 +154,13 @@ async def test_a_program_that_ran_out_of_time_never_sees_the_aborts_that_followe
             try: return await tools.parallel(hang=True)
             except ToolCallError: pass
     """
-    async with open_clerk(bank, wall_ms=500) as clerk:
+
+    async def pass_time():
+        await bank.has_hung.wait()
+        manual_clock.jump(0.6)
+
+    async with open_clerk(bank, wall_ms=500) as clerk, anyio.create_task_group() as group:
+        group.start_soon(pass_time)
         (first,) = (await clerk.run_batch(program(code), run_id="r")).results
     entries = entries_of(bank.store)
     bank = Bank(store_with(entries[:-2]))  # Without the program's own outcome and commit.

@@ -9,7 +9,7 @@ import weakref
 
 import pytest
 import trio
-from hypothesis import example, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from dsh_sched import AbortSignal, ToolCall
@@ -235,7 +235,7 @@ def test_an_event_that_cannot_be_encoded_leaves_the_log_sound(path):
 @given(st.text(st.characters(exclude_categories=())).filter(lambda text: json.loads(json.dumps(text)) == text))
 @example('\ud800 \udfff \x00\x1b[2J\x7f\x85\r\n\u2028\u2029\ufeff\U0001f600"\\u0041')
 @example("".join(map(chr, range(128))))
-@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@settings(derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=[HealthCheck.too_slow])
 @pytest.mark.slow
 def test_any_text_round_trips_on_one_ascii_line(tmp_path_factory, text):
     path = tmp_path_factory.mktemp("text") / "log"

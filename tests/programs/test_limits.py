@@ -81,10 +81,17 @@ async def test_a_failure_has_its_kind_and_keeps_what_was_printed(bench, code, ki
     assert await bench.value("return 'next'") == "next"
 
 
-async def test_the_wall_budget_ends_a_program_that_waits():
+async def test_the_wall_budget_ends_a_program_that_waits(manual_clock):
     async with open_bench(sandbox=SandboxConfig(wall_ms=500)) as bench:
-        for wait in ("import time; time.sleep(999)", "await tools.hold(key='a')"):
-            result = await bench.run(f"print('so far')\n{wait}")
+
+        @bench.tool()
+        async def pass_time() -> None:
+            manual_clock.jump(0.6)
+            await anyio.sleep_forever()
+
+        start = "print('so far')\ntask = asyncio.create_task(tools.pass_time())\nawait asyncio.sleep(0)"
+        for wait in ("import time; time.sleep(999)", "await task"):
+            result = await bench.run(f"{start}\n{wait}")
             assert kind_of(result) == "timeout"
             assert "wall-clock budget of 500 ms" in result.text
             assert "so far" in result.text
