@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-# A file stays with one worker, so that its runtime or server starts once.
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+# A file stays with one worker, so that its runtime or server starts once. tests/quick.py orders the files.
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 # Without bytecode, each of the hundreds of processes that the tests start would compile the library again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo service test quick lint format bench
+.PHONY: demo service test thorough quick lint format bench
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,9 @@ service: $(VENV)/.service
 
 test: lint $(VENV)/.npm
 	$(PYTEST)
+
+thorough: lint $(VENV)/.npm
+	$(PYTEST) --thorough
 
 quick: lint
 	$(PYTEST) --quick -r fE
@@ -41,8 +44,10 @@ $(VENV)/.base: pyproject.toml
 	$(PIP) --editable .
 	touch $@
 
+# pip would compile on one core, and the packages' own tests too. Some packages have files that do not compile.
 $(VENV)/.dev: $(VENV)/.base
-	$(PIP) --editable ".[anthropic,langchain,mcp,openai,openai-agents,otel,postgres,pydantic-ai,temporal]" --group dev
+	$(PIP) --no-compile --editable ".[anthropic,langchain,mcp,openai,openai-agents,otel,postgres,pydantic-ai,temporal]" --group dev
+	$(BIN)/python -m compileall -qq -j0 -x /tests/ $(VENV)/lib || true
 	touch $@
 
 # One test uses a real MCP server from npm, and skips without it.

@@ -1,11 +1,15 @@
-"""``pytest --quick`` leaves out the tests that start a process or are marked ``slow``. This is a pytest plugin.
+"""Which tests run, and in what order. This is a pytest plugin.
 
+Tests marked ``thorough`` repeat another with more seeds, and run only under ``pytest --thorough``.
+
+``pytest --quick`` leaves out the tests that start a process or are marked ``slow``.
 Whether a test starts a process is read from its source, and that of its fixtures and helpers, so most need no
 mark. One that is missed only makes the run slower.
 """
 
 import functools
 import inspect
+import os
 import pathlib
 import re
 
@@ -18,8 +22,10 @@ LEFT_OUT |= {"log/test_log_commands.py", "log/test_log_page.py", "log/test_log_s
 # Nearly all of these are slow, or try thousands of inputs.
 LEFT_OUT |= {"test_public_api.py", "testing"}
 LEFT_OUT |= {"schemas/test_large_values.py", "schemas/test_linear_cost.py", "schemas/test_verdicts.py"}
+# Their files are many and short. Workers take them last, and so end at nearly the same time.
+LAST = {"aio", "policies", "reference", "scheduler", "schemas"}
 STARTS_A_PROCESS = re.compile(
-    r"""subprocess|multiprocessing|sys\.executable|os\.fork|run_code|program\(|"(ptc|both|shell)"|playwright|Postgres|ProcessPool"""
+    r"""subprocess|multiprocessing|sys\.executable|warm\.|os\.fork|run_code|program\(|"(ptc|both|shell)"|playwright|Postgres|ProcessPool"""
 )
 
 source_of = functools.cache(inspect.getsource)
@@ -27,10 +33,12 @@ source_of = functools.cache(inspect.getsource)
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that are slow or start a process")
+    parser.addoption("--thorough", action="store_true", help="run seeded tests with all their seeds")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: takes about a second or more, so --quick leaves it out")
+    config.addinivalue_line("markers", "thorough: repeats a test with more seeds, so only --thorough runs it")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -39,9 +47,20 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
-        items[:] = filter(is_quick, items)
+    def is_wanted(item):
+        if item.get_closest_marker("thorough"):
+            return config.getoption("thorough")
+        return not config.getoption("quick") or is_quick(item)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: item.nodeid.split("/")[1] in LAST)
+
+
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since tests spend some of their time waiting."""
+    return os.cpu_count() + 1
 
 
 def is_quick(item):

@@ -14,8 +14,9 @@ def plain_tool(name, execute, **options):
 
 
 def seeds(count):
-    """Gives a test each ``seed``. The quick tests take the first."""
-    return pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, count))])
+    """Gives a test each ``seed``. The quick tests take the first, and only the thorough ones more than a third."""
+    rest = [pytest.param(n, marks=pytest.mark.slow if n < count / 3 else pytest.mark.thorough) for n in range(1, count)]
+    return pytest.mark.parametrize("seed", [0, *rest])
 
 
 def par(call_id, seconds=0, **arguments):

@@ -74,7 +74,7 @@ async def check_flat(rng):
     assert bench.starts == predict_starts(calls, places)
 
 
-@seeds(2)
+@seeds(4)
 def test_without_nesting_start_times_equal_the_model(loop, seed):
     for case in range(30):
         loop.run_virtually(check_flat, random.Random(f"{seed}/{case}"))
@@ -142,7 +142,7 @@ def is_waiting_beneath_a_stranger(bench, other, failed):
     )
 
 
-@seeds(2)
+@seeds(4)
 def test_with_nesting_nothing_overlaps_hangs_or_passes_a_limit(loop, seed):
     deadlocks = [loop.run_virtually(check_nested, random.Random(f"{seed}/{case}")) for case in range(30)]
     assert 0 < sum(map(bool, deadlocks)) < len(deadlocks)
