@@ -190,9 +190,9 @@ def test_only_the_scheduler_settles_or_parks_a_call():
         return {
             path.name
             for path, tree in TREES.items()
+            if path.is_relative_to(PACKAGE / "_core")
             for node in ast.walk(tree)
-            if path.is_relative_to(PACKAGE / "_core") and isinstance(node, ast.Call)
-            if ast.unparse(node.func) in names
+            if isinstance(node, ast.Call) and ast.unparse(node.func) in names
         }
 
     assert callers_of("call.settle", "call.finish", "life.BecameParked") == {"jobs.py"}

@@ -2,10 +2,10 @@
 
 import asyncio
 import os
-import sys
 
 import pytest
 
+import warm
 from aio.aio_support import call, codes, echo
 from dsh_sched import mcp, policies, tool
 from dsh_sched.aio import open_blocking_runtime, open_runtime
@@ -29,7 +29,8 @@ server.run()
 
 @pytest.fixture
 def servers():
-    return mcp.parse_servers({"sums": {"command": sys.executable, "args": ["-c", SERVER]}})
+    command, *args = [*warm.python(warm.MCP), "-c", SERVER]
+    return mcp.parse_servers({"sums": {"command": command, "args": args}})
 
 
 async def test_workspace_tools_work_directly_and_from_a_program(tmp_path):

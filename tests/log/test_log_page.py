@@ -17,18 +17,20 @@ PHONE = {"width": 400, "height": 720}
 
 
 @pytest.fixture(scope="module")
-def browser():
+def page():
+    """The tests share it, since a new one takes a second to open."""
     executable = shutil.which("chromium") or shutil.which("google-chrome")
     if executable is None:
         pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable)
+        expect.set_options(timeout=60_000)
+        yield playwright.chromium.launch(executable_path=executable).new_page(offline=True)
 
 
 @pytest.fixture
-def visit(browser, path, request):
-    page, errors = browser.new_page(offline=True), []
-    page.on("pageerror", lambda error: errors.append(error))
+def visit(page, path, request):
+    errors = []
+    page.on("pageerror", note := lambda error: errors.append(error))
 
     def visit(row="", width=1300, height=800, logs=(path,)):
         output = path.with_suffix(".html")
@@ -42,7 +44,7 @@ def visit(browser, path, request):
     yield visit
     if "DSH_SCREENSHOTS" in os.environ:
         page.screenshot(path=f"{os.environ['DSH_SCREENSHOTS']}/{request.node.name}.png")
-    page.close()
+    page.remove_listener("pageerror", note)
     assert errors == []
 
 

@@ -8,7 +8,8 @@ import httpx
 
 def request(method, url, **body):
     headers = {"Content-Type": "application/json"}
-    return httpx.request(method, url, content=json.dumps(body), headers=headers, timeout=120, trust_env=False)
+    options = {"timeout": 120, "trust_env": False, "verify": False}  # There is no TLS, so load no certificates.
+    return httpx.request(method, url, content=json.dumps(body), headers=headers, **options)
 
 
 def begin(url, text, shop="acme"):

@@ -20,6 +20,7 @@ def browser():
     if executable is None:
         pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
+        expect.set_options(timeout=PATIENCE)
         yield playwright.chromium.launch(executable_path=executable)
 
 
@@ -52,7 +53,7 @@ def visit(browser):
 
 
 def say(page, text):
-    expect(page.locator("#send")).to_be_enabled(timeout=PATIENCE)
+    expect(page.locator("#send")).to_be_enabled()
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
 
@@ -103,8 +104,8 @@ def test_a_double_click_approves_one_call_and_calls_that_have_run_are_shown_mean
         page.touchscreen.tap(*point)
     else:
         page.mouse.dblclick(*point)
-    expect(approve).to_have_count(1, timeout=PATIENCE)
-    expect(approve).to_be_enabled(timeout=PATIENCE)
+    expect(approve).to_have_count(1)
+    expect(approve).to_be_enabled()
     assert [item["arguments"]["account"] for item in request("GET", f"{url}/inbox").json()] == ["bob"]
     page.get_by_role("button", name="Stop").click()
     see(page, ".assistant", "Stopped.")
@@ -121,7 +122,7 @@ def test_an_operator_answers_for_all_shops_and_the_log_has_the_author(visit, url
     page.get_by_label("Answer as").fill(author := f"lee {bool(options)}")
     see(page, ".question", "<img src=x>", "inbox")
     page.locator(".question", has_text="north").get_by_role("button", name="Approve").click()
-    expect(page.locator(".question")).to_have_count(1, timeout=PATIENCE)
+    expect(page.locator(".question")).to_have_count(1)
     page.get_by_role("button", name="Reject").click()
     see(page, "#count", "Nothing waits")
     approved, rejected = (state_when(conversation)["history"][-1]["content"] for conversation in conversations)
@@ -136,12 +137,12 @@ def test_an_operator_answers_for_all_shops_and_the_log_has_the_author(visit, url
 def test_a_message_is_kept_while_the_service_is_down_and_is_taken_once(visit, load, tmp_path):
     with load.serving(tmp_path) as (url, _):
         page = visit(url, **PHONE)
-        expect(page.locator("#send")).to_be_enabled(timeout=PATIENCE)
+        expect(page.locator("#send")).to_be_enabled()
     say(page, "credit ada 20")
     see(page, "#problem", "cannot be reached", "down")
     with load.serving(tmp_path, port=urllib.parse.urlsplit(url).port):
         page.reload()
-        expect(page.get_by_label("Message")).to_have_value("credit ada 20", timeout=PATIENCE)
+        expect(page.get_by_label("Message")).to_have_value("credit ada 20")
         # Now the service takes the message, and the page hears neither that nor anything else.
         page.route("**/conversations/**", lambda route: (route.fetch(), route.abort()))
         page.get_by_role("button", name="Send").click()

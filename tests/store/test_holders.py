@@ -12,6 +12,7 @@ import time
 import psutil
 import pytest
 
+import warm
 from dsh_sched.store import RunBusyError, open_store
 
 PRELUDE = """
@@ -27,8 +28,8 @@ def say(*words):
 def start(store_target):
     with contextlib.ExitStack() as cleanup:
 
-        def start(code):
-            command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code), store_target]
+        def start(code, python=(sys.executable,)):
+            command = [*python, "-c", PRELUDE + textwrap.dedent(code), store_target]
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
             cleanup.enter_context(process)
             cleanup.callback(process.kill)
@@ -70,7 +71,7 @@ def test_processes_that_start_at_once_make_one_store_and_take_turns(start, store
                 hold.release()
                 turns += 1
     """
-    processes = [start(code) for _ in range(4)]
+    processes = [start(code, warm.python()) for _ in range(4)]
     assert [heard(process) for process in processes] == ["ready"] * 4
     for process in processes:
         process.stdin.write("\n")

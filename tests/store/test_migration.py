@@ -14,6 +14,7 @@ import sys
 
 import pytest
 
+import warm
 from dsh_sched import ToolDefinition, ToolOutputDefinition, open_runtime
 from dsh_sched.store import AnswerConflictError, open_store
 
@@ -93,16 +94,18 @@ async def test_a_suspended_run_goes_on(target):
 
 
 def test_workers_that_start_at_once_finish_what_a_killed_one_began(target):
-    def start(code):
+    def start(python, code):
         prelude = "import sys; from dsh_sched.store import open_store; from dsh_sched._core.stores import migration\n"
-        command = [sys.executable, "-c", prelude + code, target]
+        command = [*python, "-c", prelude + code, target]
         return cleanup.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
 
     with contextlib.ExitStack() as cleanup:
-        doomed = start("migration._fold = lambda entries: input('midway\\n'); open_store(sys.argv[1])")
+        doomed = start(
+            [sys.executable], "migration._fold = lambda entries: input('midway\\n'); open_store(sys.argv[1])"
+        )
         cleanup.callback(doomed.kill)
         assert doomed.stdout.readline() == b"midway\n"
-        others = [start("print(flush=True); open_store(sys.argv[1]).close()") for _ in range(3)]
+        others = [start(warm.python(), "print(flush=True); open_store(sys.argv[1]).close()") for _ in range(3)]
         assert [other.stdout.readline() for other in others] == [b"\n"] * 3
         doomed.kill()
         assert [other.wait() for other in others] == [0] * 3

@@ -26,6 +26,7 @@ from dsh_sched._core.values.results import ABORTED, ABORTED_BEFORE_DISPATCH
 from dsh_sched.testing import CancellationFailure, check_cancellation, generate_scenario
 
 FAULTS = []
+CAUGHT_BY = {}  # The search on the second back end begins where the first one's ended.
 ANY_SEEDS = range(0, 400, 2)  # Even seeds have no threads or programs, so they replay exactly.
 CONTENDED = range(4, 4000, 6)  # Those with shared claims and limits.
 
@@ -257,14 +258,14 @@ def test_a_planted_fault_is_caught_by_name_and_replays(monkeypatch, invariant, o
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **options: broken(real, *args, **options))
     # A fault may break several promises, and which shows first depends on the scenario.
-    for seed in seeds:
+    for seed in [*CAUGHT_BY.get(broken, ()), *seeds]:
         scenario = generate_scenario(seed)
         options = {"backend": backend, **scenario.options}
         try:
             check_cancellation(scenario, seed=seed, orders=1, sample=4, **options)
         except CancellationFailure as caught:
             if caught.invariant == invariant:
-                failure = caught
+                failure, CAUGHT_BY[broken] = caught, [seed]
                 break
     else:
         pytest.fail(f"no scenario broke {invariant!r}")
