@@ -4,13 +4,14 @@ The signal comes at the system call itself, on the thread that made it, so the h
 the library has called. It finds the arguments in the saved registers, and leaves the result in one of them.
 """
 
+import contextlib
 import ctypes
 import errno
 import os
 import signal
 import struct
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from ..files import REFUSALS
@@ -32,6 +33,9 @@ _CALL_OFFSET = 24  # Of si_syscall in a siginfo_t.
 _SA_SIGINFO, _SA_NODEFER = 4, 0x40000000  # The handler's own work can be trapped, and a blocked SIGSYS would kill.
 _DEALLOC_OFFSET = 48  # Of tp_dealloc in a PyTypeObject.
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, use_errno=True)
+_WATCHES_THE_STACK = hasattr(ctypes.pythonapi, "PyUnstable_ThreadState_SetStackProtection")
+_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+_on_unwatched_stacks: set[int] = set()  # The threads that are in the handler.
 _kept: list[object] = []  # C has pointers to these.
 
 
@@ -72,7 +76,7 @@ def install(calls: Mapping[str, Callable[..., int | None]]) -> None:
         registers = saved_registers.from_address(context + offset)
         given = [registers[place] for place in arguments]
         registers[result] = -errno.ENOMEM  # In case there is not even room to say so.
-        with LOCK:
+        with LOCK, _on_any_stack():
             registers[result] = _outcome(by_number[ctypes.c_int.from_address(information + _CALL_OFFSET).value], given)
 
     call_object = ctypes.cast(ctypes.pythonapi.PyObject_CallNoArgs, ctypes.c_void_p).value
@@ -83,6 +87,27 @@ def install(calls: Mapping[str, Callable[..., int | None]]) -> None:
     action = struct.pack("P128xi4xP", ctypes.cast(handler, ctypes.c_void_p).value, _SA_SIGINFO | _SA_NODEFER, 0)
     if libc.sigaction(signal.SIGSYS, action, None):
         raise OSError("SIGSYS cannot be handled")
+
+
+@contextlib.contextmanager
+def _on_any_stack() -> Iterator[None]:
+    """A library may call from a stack of its own making, as polars does.
+
+    Python 3.14 takes that for its own stack being full, and puts off freeing objects. A view that lingers would
+    then keep its buffer from being resized.
+    """
+    api, thread = ctypes.pythonapi, threading.get_ident()
+    if not _WATCHES_THE_STACK or thread in _on_unwatched_stacks:  # The handler's own work can be trapped.
+        yield
+        return
+    state = ctypes.c_void_p(_thread_state())
+    _on_unwatched_stacks.add(thread)
+    api.PyUnstable_ThreadState_SetStackProtection(state, ctypes.c_void_p(2**16), ctypes.c_size_t(2**62))
+    try:
+        yield
+    finally:
+        api.PyUnstable_ThreadState_ResetStackProtection(state)
+        _on_unwatched_stacks.remove(thread)
 
 
 def _outcome(call: Callable[..., int | None], arguments: list[Any]) -> int:
