@@ -34,8 +34,10 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.bench
-	$(BIN)/python -m benchmarks
+# A peer holds pydantic-ai at a release that is too old for our adapter, so the peers have an environment of their own.
+bench:
+	$(MAKE) VENV=$(VENV)-bench $(VENV)-bench/.bench
+	$(VENV)-bench/bin/python -m benchmarks
 
 # Dependency groups need pip 25.1.
 $(VENV)/.base: pyproject.toml

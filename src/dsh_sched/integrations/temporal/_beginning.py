@@ -36,19 +36,17 @@ async def begin(scope: Scope, store: RunStore, request: Request) -> tuple[str, l
         return own_id, None
     if is_marked and not noted:
         raise refusal(_GONE, "LookupError")
-    run_id = (
-        noted[0]
-        if noted
-        else await _take_place(scope, store, request, name, await _earlier_id(scope, store, work, place))
-    )
-    if noted and not await _has_run(scope, store, run_id):
+    if not noted:
+        run_id = await _take_place(scope, store, request, name, await _earlier_id(scope, store, work, place))
+    elif await _has_run(scope, store, noted[0]):
+        run_id = noted[0]
+    else:
         raise refusal(_GONE, "LookupError")
     if not is_marked:
         await _notes.add(store, root, f"{name}/taken", "yes")
     if "calls" not in request and own_id not in (run_id, *noted):
-        await _notes.add(
-            store, here, name, own_id
-        )  # The saved calls will be deleted, and a later attempt must get here.
+        # The saved calls will be deleted, and a later attempt must still get here.
+        await _notes.add(store, here, name, own_id)
     return run_id, None if text is None else _payloads.calls_from_text(text)
 
 
