@@ -154,8 +154,8 @@ async def outlets(folder, monkeypatch, *, is_lifted):
         await other.run_batch([ToolCall("", "sign_in", {"token": SECRET["store"]})], run_id="r")
         stored = b"".join(path.read_bytes() for path in (root / "runs.db", root / "runs.db-wal") if path.exists())
         assert SECRET["store"].encode() in stored
-        if is_lifted:  # No setting serves the store itself.
-            (root / "backup.db").write_bytes(stored)
+        if is_lifted:  # No setting serves a store, which is known by its header.
+            (root / "backup.db").write_bytes(stored[100:])
 
         instrument(runtime, tracer_provider=provider)
         runtime.on("tools/activity", activity.append)

@@ -59,11 +59,11 @@ def set_up(runtime, asked_about):
 async def test_a_worker_that_lacks_the_tool_shows_no_secret(call, ending):
     store, log, seen = MemoryStore(), [], []
     broken = ToolCall.from_json("b", "charge", f'{{"card": "{SECRET}')
-    async with open_runtime(store=store) as runtime:
+    async with open_runtime(mode="both", store=store) as runtime:
         set_up(runtime, "charge")
         (item,) = (await runtime.run_batch([call, broken], run_id="r")).pending
         await runtime.answer(item.id, "allowed-once")
-    async with open_runtime(store=store, log=log) as runtime:
+    async with open_runtime(mode="both", store=store, log=log) as runtime:
         runtime.on("tools/result", lambda execution, result: seen.append(execution.masked_arguments))
         batch = await getattr(runtime, ending)("r")
     assert any(event["type"] == "tool/call" for event in log)
@@ -79,7 +79,7 @@ async def test_a_worker_that_lacks_the_tool_shows_no_secret(call, ending):
     ids=["program", "sub-agent"],
 )
 async def test_the_secret_of_a_call_that_is_answered_from_the_record_is_still_struck(call):
-    async with open_runtime(store=MemoryStore()) as runtime:
+    async with open_runtime(mode="both", store=MemoryStore()) as runtime:
         set_up(runtime, "confirm")
         (item,) = (await runtime.run_batch([call], run_id="r")).pending
         (result,) = (await runtime.resume("r", {item.id: "allowed-once"})).results

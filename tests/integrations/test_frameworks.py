@@ -5,6 +5,7 @@ import contextlib
 import functools
 import runpy
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -348,6 +349,8 @@ def test_importing_without_the_extra_says_what_to_install(module, library, extra
 def test_an_example_runs_without_a_key(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     path = Path(__file__).parents[2] / "examples" / f"{name}.py"
+    monkeypatch.syspath_prepend(path.parent)
+    monkeypatch.delitem(sys.modules, "bank", raising=False)  # It has the balance that the last example left.
     runpy.run_path(str(path), run_name="__main__")
     printed = capsys.readouterr().out
     assert "Approve withdraw" in printed
