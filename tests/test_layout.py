@@ -30,7 +30,7 @@ MAY_USE_THE_CORE = (
     "workspace/_host.py",
 )
 # These modules of the core are formats and plumbing, which an edge would otherwise have to write a second time.
-SHARED_WITH_EDGES = ("durable.answers", "schema.references", "stores.holding")
+SHARED_WITH_EDGES = ("durable.answers", "schema.references", "stores.holding", "stores.index")
 
 
 def module_name(path):

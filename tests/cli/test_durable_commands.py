@@ -298,6 +298,6 @@ def test_the_config_can_name_the_store_and_the_root_does_not_change_with_the_cur
 def test_the_flags_are_a_stored_format_with_a_version(suspend, capsys, stored, shown):
     suspend(call("pay", amount=1))
     with open_store("runs.db") as store:
-        store.hold('["command"]', "r", create=True).append([], stored)  # This is where 0.1.0 kept them.
+        store.hold('["command"]', "r", create=True).append([], stored)
     main(["runs", *STORE])
     assert shown in "".join(capsys.readouterr())

@@ -8,11 +8,11 @@ from typing import Any
 import trio
 
 from dsh_sched import RunInfo
+from dsh_sched._core.stores.index import COMMAND_AGENT
 
 from .agents import add_agent_flag, open_scope, path_text
 from .batches import refusals_as_input_errors
 from .escaping import escape, one_line
-from .session import AGENT
 from .stored import Runs, add_store_flags, open_runs, pending_lines
 
 ENDED = ("finished", "aborted")
@@ -39,7 +39,7 @@ def add_parser(subparsers: Any) -> None:
 def _handle(args: argparse.Namespace) -> int:
     with open_runs(args, create=False) as runs:
         if args.discard is not None:
-            trio.run(_discard, runs, args.agent or (AGENT,), args.discard)
+            trio.run(_discard, runs, args.agent or (COMMAND_AGENT,), args.discard)
             return 0
         listed = trio.run(_list, runs, args.agent, [args.state] if args.all or args.state else _UNENDED)
         if args.json:
@@ -53,7 +53,7 @@ def _handle(args: argparse.Namespace) -> int:
 
 async def own_runs(runs: Runs) -> list[RunInfo]:
     """The runs that ``dsh-sched run`` began."""
-    async with open_scope(runs.store, [AGENT]) as scope:
+    async with open_scope(runs.store, [COMMAND_AGENT]) as scope:
         return await scope.runs()
 
 
@@ -68,7 +68,7 @@ async def _discard(runs: Runs, path: tuple[str, ...], run_id: str) -> None:
     async with open_scope(runs.store, path) as scope:
         with refusals_as_input_errors():
             await scope.discard_run(run_id)
-    if path == (AGENT,):
+    if path == (COMMAND_AGENT,):
         runs.forget_beginning(run_id)
 
 
@@ -88,7 +88,7 @@ def _entries(runs: Runs, listed: list[RunInfo]) -> list[str]:
     beginnings = runs.beginnings()
     entries = []
     for run in listed:
-        is_own = run.path == (AGENT,)
+        is_own = run.path == (COMMAND_AGENT,)
         agent = "  agent " + escape(path_text(run.path)).replace("\n", "\\n") if run.path else "  root scope"
         lines = [f"{one_line(run.run_id, 200)}  {run.state}{'' if is_own else agent}", *pending_lines(run.pending)]
         if is_own and run.state in ("suspended", "ready", "interrupted"):

@@ -23,6 +23,7 @@ from dsh_sched import (
     ToolPresentationMode,
     open_runtime,
 )
+from dsh_sched._core.stores.index import COMMAND_AGENT
 from dsh_sched._tool_names import misspelling
 from dsh_sched.log import FileLog
 from dsh_sched.mcp import ServerConfig, mount
@@ -33,7 +34,6 @@ from .errors import InputError, complain
 from .user_tools import open_tools
 
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
-AGENT = "cli"  # Durable runs are kept under this name.
 SWITCHES = ("write", "shell", "files")  # The flags without a value that change what a call can do.
 _FLAG_OF_TOOL = {"write_file": "--write", "edit_file": "--write", "shell": "--shell"}
 # Whether these are there depends on the flags and the command, so a config that serves several may name them.
@@ -116,7 +116,7 @@ async def open_session(
                     runtime.register(tool)
 
         # One scope down, so that a user's tool can take the place of a workspace tool.
-        scope = runtime.agent(AGENT, approver=approver)
+        scope = runtime.agent(COMMAND_AGENT, approver=approver)
         absent = {name for name in _FLAG_OF_TOOL if scope.get(name) is None} - {tool.name for _, tool in tools}
         for name, arguments in _policies(config, spills, absent).items():
             with blaming(config.source, name):

@@ -17,16 +17,15 @@ import attrs
 
 from dsh_sched import Pending
 from dsh_sched._core.stores.holding import holding
+from dsh_sched._core.stores.index import COMMAND_SCOPE
 from dsh_sched.store import RunStore, StoreError, open_store
 
 from .approval import describe_pending
 from .config import is_url, read_config
 from .errors import InputError
 from .escaping import escape, one_line
-from .session import AGENT, SWITCHES
+from .session import SWITCHES
 
-_SCOPE = json.dumps(["command", AGENT])  # As a note of the runs' own agent, it is purged only when they are.
-_RELEASED_SCOPE = '["command"]'
 _ANSWER_FLAGS = {
     "approval": "--allow {}, or --reject",
     "unknown": "--retry {}, or --fail, or --resolve",
@@ -72,17 +71,13 @@ class Runs:
         self._target = target
 
     def beginnings(self) -> dict[str, Beginning]:
-        return {run.name: _read(run.name, run.summary) for run in self.store.summaries(_SCOPE) if run.summary}
+        return {run.name: _read(run.name, run.summary) for run in self.store.summaries(COMMAND_SCOPE) if run.summary}
 
     def note_beginning(self, run_id: str, beginning: Beginning) -> None:
         data = {"version": _VERSION, "flags": beginning.flags, "isProgram": beginning.is_program}
-        self._keep_note(run_id, json.dumps(data).encode())
-
-    def migrate(self) -> None:
-        """Move the notes that 0.1.0 kept under no agent. Each is copied before it is deleted."""
-        for note in self.store.summaries(_RELEASED_SCOPE):
-            self._keep_note(note.name, note.summary)
-            self._delete_note(_RELEASED_SCOPE, note.name)
+        with holding(self.store, COMMAND_SCOPE, run_id, create=True) as hold:
+            assert hold is not None
+            hold.append([], json.dumps(data).encode())
 
     def check_flags(self, run_id: str, args: argparse.Namespace, *, has_root: bool) -> Beginning:
         """Refuse to go on without a flag that the run began with. Returns the flags as they are now."""
@@ -95,7 +90,9 @@ class Runs:
         return now
 
     def forget_beginning(self, run_id: str) -> None:
-        self._delete_note(_SCOPE, run_id)
+        with holding(self.store, COMMAND_SCOPE, run_id, create=False) as hold:
+            if hold is not None:
+                hold.delete()
 
     def resume_command(self, run_id: str, beginning: Beginning | None) -> str:
         store = "URL" if is_url(self._target) else _short(os.path.abspath(self._target))  # A URL may have a password.
@@ -105,16 +102,6 @@ class Runs:
                 words += map(_short, flag)
         words = [*words, "--", run_id] if run_id.startswith("-") else [run_id, *words]
         return escape(shlex.join(["dsh-sched", "resume", *words])).replace("\n", "\\n")
-
-    def _keep_note(self, run_id: str, note: bytes) -> None:
-        with holding(self.store, _SCOPE, run_id, create=True) as hold:
-            assert hold is not None
-            hold.append([], note)
-
-    def _delete_note(self, scope: str, run_id: str) -> None:
-        with holding(self.store, scope, run_id, create=False) as hold:
-            if hold is not None:
-                hold.delete()
 
 
 def add_store_flags(parser: argparse.ArgumentParser) -> None:
@@ -139,9 +126,7 @@ def open_runs(args: argparse.Namespace, *, create: bool) -> Iterator[Runs]:
     if not (create or is_url(target) or os.path.exists(target)):
         raise InputError("there is no store at that path")  # Unnamed, as it may be a mistyped URL with a password.
     with open_store(target) as store:
-        runs = Runs(store, target)
-        runs.migrate()
-        yield runs
+        yield Runs(store, target)
 
 
 def pending_lines(pending: Sequence[Pending]) -> Iterator[str]:

@@ -20,6 +20,8 @@ StoredState: TypeAlias = Literal["suspended", "interrupted", "finished", "aborte
 ListedState: TypeAlias = Literal["running", "ready", "suspended", "interrupted", "finished", "aborted"]
 
 ENDED = ("finished", "aborted")
+# The command notes its runs' flags in a scope with no path. They are its agent's, and last as long as those runs.
+COMMAND_SCOPE, COMMAND_AGENT = '["command"]', "cli"
 
 
 class Item(NamedTuple):
@@ -98,6 +100,8 @@ def store_scope(kind: str, path: AgentPath) -> str:
 
 def path_of(scope: str) -> AgentPath | None:
     """The path of the agent that a scope belongs to, or `None` if the scope has another form."""
+    if scope == COMMAND_SCOPE:
+        return (COMMAND_AGENT,)
     try:
         parts = json.loads(scope)
     except (ValueError, RecursionError):
