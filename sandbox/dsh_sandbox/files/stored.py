@@ -5,6 +5,7 @@ The calls block. A large file is read as a `LargeContent`, and written in parts.
 
 import binascii
 import contextlib
+import contextvars
 import errno
 import hashlib
 import os
@@ -35,10 +36,18 @@ _EXPLAINED_ERRNOS = {
 }
 _SENT_WITH_A_MOVE = 8 * 2**20  # Of a larger file, the host itself makes sure that it may be read.
 _USES_OF_AN_INFO = 8  # Enough for the questions of one operation, yet a loop that polls a path sees it change.
+_Infos = dict[str, list[Info | None]]  # Each is used once.
+# These are a thread's own, since in a replay one may wait for its turn in the middle of an operation.
+_is_peeking = contextvars.ContextVar("is_peeking", default=False)
+_infos_apart: contextvars.ContextVar[_Infos | None] = contextvars.ContextVar("infos_apart", default=None)
 
 
 class NoWorkspace(RuntimeError):
     """Not an `OSError`, which ``os.path.exists`` and ``glob`` would take to mean that there is no such file."""
+
+
+class Overtaken(Exception):
+    """While a thread waited for its turn to ask about a path, another has learnt the answer."""
 
 
 class StoredFiles(Place):
@@ -49,11 +58,11 @@ class StoredFiles(Place):
     is_first_version: Callable[[], bool]
 
     def __init__(self) -> None:
-        self._is_peeking = False
         self._protected: list[str] = []  # In the folder that was last listed.
         self._access: str | None = None
         self._digests: dict[str, Any] = {}  # Of each file that the program has read, as it has last seen or left it.
-        self._infos: dict[str, list[Info | None]] = {}  # Each is used once.
+        self._infos: _Infos = {}
+        self._shared: dict[str, Info] = {}  # What has been listed, and the folders that have been made.
         self._infos_activity = 0
 
     def reset(self) -> None:
@@ -61,6 +70,7 @@ class StoredFiles(Place):
         self._access = None
         self._digests.clear()
         self._infos.clear()
+        self._shared.clear()
 
     @property
     def access(self) -> str:
@@ -71,11 +81,27 @@ class StoredFiles(Place):
 
     @contextlib.contextmanager
     def peeking(self) -> Iterator[None]:
-        before, self._is_peeking = self._is_peeking, True
+        before = _is_peeking.set(True)
         try:
             yield
         finally:
-            self._is_peeking = before
+            _is_peeking.reset(before)
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        """For one operation of compiled code, whose threads come in another order in a replay.
+
+        Its calls must not depend on what others have happened to ask, so it shares with them only what was listed or
+        made. A thread learns of those from the one that did it, so that order is the same every time.
+        """
+        before = _infos_apart.set(None if self.is_first_version() else {})
+        try:
+            yield
+        finally:
+            _infos_apart.reset(before)
+
+    def is_shared(self, path: str) -> bool:
+        return path in self._shared and _infos_apart.get() is not None
 
     def info(self, path: str) -> Info:
         self._require("read", path)
@@ -84,8 +110,13 @@ class StoredFiles(Place):
         remembered = self._known_infos().get(path)
         if remembered:
             found = remembered.pop()
+        elif self.is_shared(path):
+            found = self._shared[path]
         else:
-            found = next(iter(self._glob(path, ".").values()), None)
+            try:
+                found = next(iter(self._glob(path, ".").values()), None)
+            except Overtaken:
+                found = self._shared[path]
             self._remember(path, found)
         if found is None:
             raise failure(errno.ENOENT, path)
@@ -95,6 +126,7 @@ class StoredFiles(Place):
         found = self._glob(path, "*")
         for name, info in found.items():
             self._remember(f"{path}/{name}", info)
+            self._shared[f"{path}/{name}"] = info
         return found
 
     def protected_in(self, folder: str) -> list[str]:
@@ -174,6 +206,7 @@ class StoredFiles(Place):
             self._require_parent(path)
         self._change(path, action="make_folder")
         self._remember(path, Info(is_folder=True))
+        self._shared[path] = Info(is_folder=True)
 
     def remove(self, path: str, *, expect: str | None = None) -> None:
         self._change(path, action="remove", expect=expect)
@@ -229,14 +262,17 @@ class StoredFiles(Place):
 
     def _change(self, path: str, **arguments: Any) -> None:
         self._require("write", path)
-        self._infos.pop(path, None)
+        self._shared.pop(path, None)
+        self._known_infos().pop(path, None)
+        if _infos_apart.get() is not None:
+            self._infos.clear()
         self._call("write_file", path, **{key: value for key, value in arguments.items() if value is not None})
         parent = posixpath.dirname(path)
         known = [info for info in self._known_infos().get(parent, ()) if info]
         if known:
             self._remember(parent, known[0])
         else:  # The write may have made folders.
-            self._infos.clear()
+            self._known_infos().clear()
 
     def _glob(self, path: str, pattern: str) -> dict[str, Info]:
         value = self._look("glob", path, pattern=pattern, details=True)
@@ -249,7 +285,7 @@ class StoredFiles(Place):
         return {posixpath.basename(name): _info_of(details[name]) for name in value["paths"] if name in details}
 
     def _look(self, tool: str, path: str, **arguments: Any) -> Any:
-        return self._call(tool, path, **arguments, **({"peek": True} if self._is_peeking else {}))
+        return self._call(tool, path, **arguments, **({"peek": True} if _is_peeking.get() else {}))
 
     def _call(self, tool: str, path: str, **arguments: Any) -> Any:
         self._require("read", path)
@@ -280,11 +316,13 @@ class StoredFiles(Place):
         except PermissionError:
             return None
 
-    def _known_infos(self) -> dict[str, list[Info | None]]:
+    def _known_infos(self) -> _Infos:
         if self._infos_activity != self.activity():
             self._infos_activity = self.activity()
             self._infos.clear()
-        return self._infos
+            self._shared.clear()
+        apart = _infos_apart.get()
+        return self._infos if apart is None else apart
 
     def _remember(self, path: str, info: Info | None) -> None:
         self._known_infos()[path] = [info] * _USES_OF_AN_INFO

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from ..files import REFUSALS
+from ..files.tree import TREE
 from ..filter import numbers_on
 
 LOCK = threading.RLock()  # One thread at a time may use the files, or the link to the host.
@@ -76,7 +77,7 @@ def install(calls: Mapping[str, Callable[..., int | None]]) -> None:
         registers = saved_registers.from_address(context + offset)
         given = [registers[place] for place in arguments]
         registers[result] = -errno.ENOMEM  # In case there is not even room to say so.
-        with LOCK, _on_any_stack():
+        with LOCK, _on_any_stack(), TREE.workspace.apart():
             registers[result] = _outcome(by_number[ctypes.c_int.from_address(information + _CALL_OFFSET).value], given)
 
     call_object = ctypes.cast(ctypes.pythonapi.PyObject_CallNoArgs, ctypes.c_void_p).value

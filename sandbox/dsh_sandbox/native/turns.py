@@ -3,6 +3,9 @@
 One thread at a time uses the link. Which of several comes first differs from run to run, and a replay must make the
 recorded calls in the recorded order. So a thread whose file call is not the next one lets the others go first. If
 none of them makes that call soon, it goes on, and the host finds that the replay has gone another way.
+
+That is enough while a thread's calls do not depend on the order, which `StoredFiles.apart` sees to. Threads that make
+the same call and then differ can still take each other's places, and such a replay stops.
 """
 
 import asyncio
@@ -12,6 +15,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..files.place import WORKSPACE
+from ..files.stored import Overtaken
+from ..files.tree import TREE
 from ..link import Link
 from ..wire import Step, digest_of_call
 from .traps import LOCK
@@ -69,7 +75,8 @@ def _in_recorded_order(call: Callable[..., Any]) -> Callable[..., Any]:
         if _recorded and link.tape is not None and link.tape.old is None:
             digest = digest_of_call(name, arguments)
             while _is_for_later(digest, link._last_id + 1) and _called.wait(_PATIENCE_SECONDS):
-                pass
+                if arguments.get("pattern") == "." and TREE.workspace.is_shared(f"{WORKSPACE}/{arguments['path']}"):
+                    raise Overtaken
         try:
             return call(link, name, arguments)
         finally:
