@@ -50,7 +50,7 @@ class _Mapping(_real):
             self._attach(file, offset)
         return self
 
-    def flush(self, *region: int) -> None:
+    def flush(self, *region: int | None) -> None:
         self.copy_back()
         if self._file is not None:
             self._file.content.sync()
