@@ -62,7 +62,7 @@ class StoredFiles(Place):
         self._access: str | None = None
         self._digests: dict[str, Any] = {}  # Of each file that the program has read, as it has last seen or left it.
         self._infos: _Infos = {}
-        self._shared: dict[str, Info] = {}  # What has been listed, and the folders that have been made.
+        self._shared: dict[str, Info] = {}  # What has been listed, and the folders that were found or made.
         self._infos_activity = 0
 
     def reset(self) -> None:
@@ -91,8 +91,8 @@ class StoredFiles(Place):
     def apart(self) -> Iterator[None]:
         """For one operation of compiled code, whose threads come in another order in a replay.
 
-        Its calls must not depend on what others have happened to ask, so it shares with them only what was listed or
-        made. A thread learns of those from the one that did it, so that order is the same every time.
+        Its calls must not depend on what others have happened to ask, so it shares with them only what was listed,
+        which they cannot know before the listing, and folders, for which any one of them may ask on behalf of all.
         """
         before = _infos_apart.set(None if self.is_first_version() else {})
         try:
@@ -118,6 +118,8 @@ class StoredFiles(Place):
             except Overtaken:
                 found = self._shared[path]
             self._remember(path, found)
+            if found and found.is_folder:
+                self._shared[path] = found
         if found is None:
             raise failure(errno.ENOENT, path)
         return found
