@@ -4,6 +4,7 @@ import ctypes
 import sys
 
 from ..files.tree import TREE
+from .traps import thread_state
 
 _TRACE_FUNCTION_OFFSET = 72  # Of c_tracefunc in a PyThreadState of Python 3.11.
 
@@ -12,7 +13,7 @@ def install() -> None:
     """For the template's only thread, whose state is at the same address in every child."""
     if sys.version_info < (3, 12):
         pointer = ctypes.c_void_p
-        state = ctypes.PYFUNCTYPE(pointer)(("PyThreadState_Get", ctypes.pythonapi))()
+        state = thread_state()
         set_trace = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, pointer, ctypes.py_object)(
             ("_PyEval_SetTrace", ctypes.pythonapi)
         )

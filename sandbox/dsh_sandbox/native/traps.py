@@ -35,7 +35,7 @@ _SA_SIGINFO, _SA_NODEFER = 4, 0x40000000  # The handler's own work can be trappe
 _DEALLOC_OFFSET = 48  # Of tp_dealloc in a PyTypeObject.
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, use_errno=True)
 _WATCHES_THE_STACK = hasattr(ctypes.pythonapi, "PyUnstable_ThreadState_SetStackProtection")
-_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
 _on_unwatched_stacks: set[int] = set()  # The threads that are in the handler.
 _kept: list[object] = []  # C has pointers to these.
 
@@ -101,7 +101,7 @@ def _on_any_stack() -> Iterator[None]:
     if not _WATCHES_THE_STACK or thread in _on_unwatched_stacks:  # The handler's own work can be trapped.
         yield
         return
-    state = ctypes.c_void_p(_thread_state())
+    state = ctypes.c_void_p(thread_state())
     _on_unwatched_stacks.add(thread)
     api.PyUnstable_ThreadState_SetStackProtection(state, ctypes.c_void_p(2**16), ctypes.c_size_t(2**62))
     try:

@@ -7,12 +7,13 @@ from typing import Any, TextIO
 import trio
 
 from dsh_sched import AbortSignal, Batch
+from dsh_sched._core.stores.index import ENDED
 
 from .approval import TerminalApprover
 from .batches import Durable, make_display, refusals_as_input_errors, run_and_report
 from .errors import InputError
 from .inputs import Work, read_work
-from .runs import ENDED, own_runs
+from .runs import own_runs
 from .session import add_session_flags, open_session
 from .stored import Beginning, Runs, add_store_flag, open_runs
 from .streams import reserved_stdout

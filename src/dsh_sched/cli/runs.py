@@ -8,14 +8,13 @@ from typing import Any
 import trio
 
 from dsh_sched import RunInfo
-from dsh_sched._core.stores.index import COMMAND_AGENT
+from dsh_sched._core.stores.index import COMMAND_AGENT, ENDED
 
 from .agents import add_agent_flag, open_scope, path_text
 from .batches import refusals_as_input_errors
 from .escaping import escape, one_line
 from .stored import Runs, add_store_flags, open_runs, pending_lines
 
-ENDED = ("finished", "aborted")
 _UNENDED = ("running", "suspended", "ready", "interrupted")
 
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from dsh_sched import Pending
-from dsh_sched._core.stores.holding import holding
+from dsh_sched._core.stores.holding import discard, holding
 from dsh_sched._core.stores.index import COMMAND_SCOPE
 from dsh_sched.store import RunStore, StoreError, open_store
 
@@ -90,9 +90,7 @@ class Runs:
         return now
 
     def forget_beginning(self, run_id: str) -> None:
-        with holding(self.store, COMMAND_SCOPE, run_id, create=False) as hold:
-            if hold is not None:
-                hold.delete()
+        discard(self.store, COMMAND_SCOPE, run_id)
 
     def resume_command(self, run_id: str, beginning: Beginning | None) -> str:
         store = "URL" if is_url(self._target) else _short(os.path.abspath(self._target))  # A URL may have a password.

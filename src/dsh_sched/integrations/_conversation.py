@@ -17,6 +17,7 @@ import attrs
 
 from .. import RunBusyError, Scope
 from .._core.stores.holding import holding
+from .._core.stores.index import store_scope
 from ..store import RunHold, StoreError
 from ._frameworks import in_thread
 
@@ -31,7 +32,7 @@ def digest(value: object) -> str:
 def holding_note(scope: Scope, name: str, *, create: bool) -> contextlib.AbstractContextManager[RunHold | None]:
     """This blocks. Parallel branches and other workers hold a note only for a moment, and so are waited for."""
     assert scope.store is not None
-    return holding(scope.store, json.dumps(["turns", *scope.path]), name, create=create, wait_seconds=_BUSY_SECONDS)
+    return holding(scope.store, store_scope("turns", scope.path), name, create=create, wait_seconds=_BUSY_SECONDS)
 
 
 @attrs.frozen(kw_only=True)

@@ -28,3 +28,10 @@ def holding(
     finally:
         if hold is not None:
             hold.release()
+
+
+def discard(store: RunStore, scope: str, name: str, *, wait_seconds: float = 0) -> None:
+    """Delete a record, if there is one."""
+    with holding(store, scope, name, create=False, wait_seconds=wait_seconds) as hold:
+        if hold is not None:
+            hold.delete()

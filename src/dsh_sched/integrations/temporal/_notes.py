@@ -1,8 +1,7 @@
 """Small records of the activity's own, beside the runs in the store. A note is a list of texts."""
 
-import json
-
-from ..._core.stores.holding import holding
+from ..._core.stores.holding import discard, holding
+from ..._core.stores.index import store_scope
 from ...store import RunStore
 from .._frameworks import in_thread
 
@@ -11,12 +10,12 @@ _BUSY_SECONDS = 1  # A note is held only for a moment, so waiting saves a whole 
 
 def scope_of(path: tuple[str, ...]) -> str:
     """Where an agent's notes are. Purging the agent erases them."""
-    return json.dumps(["turns", *path])
+    return store_scope("turns", path)
 
 
 def saved_calls_scope(path: tuple[str, ...]) -> str:
     """Where an agent's calls are until their run begins."""
-    return json.dumps(["temporal-calls", *path])
+    return store_scope("temporal-calls", path)
 
 
 def has_index(store: RunStore) -> bool:
@@ -46,9 +45,4 @@ async def add(store: RunStore, scope: str, name: str, text: str) -> str:
 
 
 async def delete(store: RunStore, scope: str, name: str) -> None:
-    def delete() -> None:
-        with holding(store, scope, name, create=False, wait_seconds=_BUSY_SECONDS) as hold:
-            if hold is not None:
-                hold.delete()
-
-    await in_thread(delete)
+    await in_thread(lambda: discard(store, scope, name, wait_seconds=_BUSY_SECONDS))
