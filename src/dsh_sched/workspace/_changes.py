@@ -13,8 +13,9 @@ import attrs
 from dsh_sched import ToolArgsError, ToolCall, ToolRunContext
 
 from ._databases import HEADER_BYTES, check_not_in_use, needs_sqlite, write_through_sqlite
+from ._files import ABSENT, MAX_FILE_BYTES, ChangedError, WorkspaceError, unless_missing
 from ._host import may_alter_results
-from ._root import ABSENT, MAX_FILE_BYTES, ChangedError, Root, WorkspaceError, unless_missing
+from ._root import Root
 from ._seen import Seen
 
 _MAX_ATTEMPTS = 50

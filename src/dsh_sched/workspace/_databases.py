@@ -11,7 +11,8 @@ import os
 import signal
 import sys
 
-from ._root import ChangedError, Root, WorkspaceError, unless_missing, version_of
+from ._files import ChangedError, WorkspaceError, unless_missing, version_of
+from ._root import Root
 
 _HEADER = b"SQLite format 3\0"
 _COMPANIONS = ("-wal", "-shm", "-journal")

@@ -29,9 +29,10 @@ from dsh_sched import (
 from .._screening import MARGIN_BYTES, is_screening, screened
 from ._databases import check_is_whole
 from ._details import FileDetails, details_of
+from ._files import ABSENT, MAX_FILE_BYTES, WorkspaceError, checked_text, version_of
 from ._host import body_result
 from ._listing import fitting, listing, measure, rows_of
-from ._root import ABSENT, MAX_FILE_BYTES, Root, WorkspaceError, checked_text, version_of
+from ._root import Root
 from ._seen import Seen
 from ._text import as_utf8, count_lines, decode, decode_as, lines_of, skip_lines
 

@@ -7,7 +7,7 @@ import regex
 
 from dsh_sched import ToolArgsError
 
-from ._root import WorkspaceError
+from ._files import WorkspaceError
 
 _QUICK_SECONDS = 0.002
 _BUDGET_SECONDS = 1.5

@@ -3,15 +3,11 @@
 A path is first resolved, links and all, to a *name*: a real path relative to the root. A name is then opened
 one folder at a time, following no link, so a link that appears in between leads nowhere. Whatever opens a name
 first asks the `Rules` about it.
-
-A file's *version* is the SHA-256 of its content, or `ABSENT`. A change names the version that it was made for, and
-takes effect only if the file still has it.
 """
 
 import contextlib
 import copy
 import errno
-import hashlib
 import io
 import os
 import secrets
@@ -23,18 +19,25 @@ from pathlib import PurePath
 from typing import Self
 
 from dsh_sandbox.file_names import folded
-from dsh_sched import ToolArgsError, ToolError, ToolExecution
+from dsh_sched import ToolArgsError, ToolExecution
 
 from ._descriptors import opened
+from ._files import (
+    ABSENT,
+    MAX_FILE_BYTES,
+    ChangedError,
+    WorkspaceError,
+    check_size,
+    check_total_size,
+    checked_text,
+    unless_missing,
+    version_of,
+)
 from ._host import is_store, reserved_files
 from ._nearest import describe_lookalike
 from ._protection import DRAFT, Protection, Rules
 from ._replacing import copy_rights, has_same_rights, turn_in
 
-ABSENT = "absent"
-MAX_FILE_BYTES = 32 * 2**20
-MAX_TOTAL_BYTES = 8 * 2**30  # Of a file that is written in parts, or appended to.
-_MAX_HASHED_BYTES = 8 * 2**20
 _PROGRAMS_ROOT = "/workspace"
 _MAX_PATH_CHARS = 4096
 _CODES = {
@@ -47,18 +50,6 @@ _CODES = {
     errno.EISDIR: "NOT_A_FILE",
 }
 _LOCKS = [threading.Lock() for _ in range(256)]
-
-
-class WorkspaceError(ToolError):
-    """A path or file that a tool cannot work with."""
-
-
-class ChangedError(WorkspaceError):
-    """Another process has changed the file while a tool was at work on it."""
-
-    def __init__(self, name: str) -> None:
-        message = f"{name!r} has just been changed by another, and was left as it is; read it again"
-        super().__init__(message, code="CHANGED")
 
 
 class Root:
@@ -418,42 +409,6 @@ class Root:
                 os.close(folder)
         except OSError as error:
             raise WorkspaceError(f"{name!r}: {error.strerror}", code=_CODES.get(error.errno or 0, "IO_ERROR")) from None
-
-
-@contextlib.contextmanager
-def unless_missing() -> Iterator[None]:
-    try:
-        yield
-    except WorkspaceError as error:
-        if error.code != "NOT_FOUND":
-            raise
-
-
-def version_of(content: bytes | io.BufferedIOBase, status: os.stat_result) -> str:
-    """A file that is read in parts is known by its identity, size and time, or each part would cost all of it."""
-    if status.st_size > _MAX_HASHED_BYTES:
-        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
-    if not isinstance(content, bytes):
-        content = os.pread(content.fileno(), status.st_size + 1, 0)
-    return hashlib.sha256(content).hexdigest()
-
-
-def checked_text(name: str, data: bytes) -> bytes:
-    if b"\0" in data:
-        raise WorkspaceError(f"{name!r} has NUL bytes: it is binary or UTF-16, not UTF-8 text", code="NOT_TEXT")
-    return data
-
-
-def check_size(name: str, size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        message = f"{name!r} comes to {size:,} bytes, and the limit for a file is {MAX_FILE_BYTES:,}"
-        raise WorkspaceError(message, code="TOO_LARGE")
-
-
-def check_total_size(name: str, size: int) -> None:
-    if size > MAX_TOTAL_BYTES:
-        message = f"{name!r} comes to {size:,} bytes, and the limit for a file in parts is {MAX_TOTAL_BYTES:,}"
-        raise WorkspaceError(message, code="TOO_LARGE")
 
 
 def draft_name(token: str) -> str:

@@ -28,10 +28,11 @@ from dsh_sched import (
 
 from .._screening import screened
 from ._details import FileDetails, details_of
+from ._files import ABSENT, WorkspaceError
 from ._glob import MAX_PATTERN_CHARS, Glob, split_folder
 from ._listing import fitting, listing, measure, rows_of
 from ._regex import LineMatcher
-from ._root import ABSENT, Root, WorkspaceError
+from ._root import Root
 from ._seen import Seen
 from ._text import lines_of
 from ._walk import MAX_SKIPPED, SkippedPath, Walk, unimportance

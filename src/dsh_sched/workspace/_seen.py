@@ -26,8 +26,9 @@ import attrs
 from dsh_sched import ToolError, ToolExecution
 
 from . import _host
+from ._files import ABSENT, WorkspaceError
 from ._host import find_note, latest_note, scopes_note, update_note
-from ._root import ABSENT, Root, WorkspaceError
+from ._root import Root
 
 _NO_VERSION = "altered"  # What a memory holds if a read did not reach it as it was.
 

@@ -22,8 +22,9 @@ from dsh_sched import (
     tool,
 )
 
+from ._files import WorkspaceError
 from ._listing import MAX_SHOWN_CHARS, listing
-from ._root import Root, WorkspaceError
+from ._root import Root
 
 _KEPT_BYTES = 2**19  # Of each end of each stream.
 _POLL_SECONDS = 0.02

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from dsh_sched import ToolArgsError
 
-from ._root import WorkspaceError
+from ._files import WorkspaceError
 
 _PIECE_CHARS = 2**16
 

@@ -14,8 +14,9 @@ import time
 
 from dsh_sched import ToolExecution
 
+from ._files import WorkspaceError, check_total_size
 from ._host import when_program_ends
-from ._root import Root, WorkspaceError, check_total_size, draft_name, is_draft
+from ._root import Root, draft_name, is_draft
 
 _STALE_SECONDS = 7 * 86_400  # By then the worker that left it has died, or its run will not be resumed.
 

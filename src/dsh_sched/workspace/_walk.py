@@ -10,8 +10,9 @@ from msgspec import Meta
 
 from dsh_sched import AbortSignal
 
+from ._files import WorkspaceError
 from ._glob import Glob
-from ._root import Root, WorkspaceError
+from ._root import Root
 
 _MAX_SECONDS = 20
 MAX_SKIPPED = 100

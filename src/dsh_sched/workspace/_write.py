@@ -27,8 +27,9 @@ from dsh_sched import (
 
 from .._screening import screened
 from ._changes import Change, FileWritten, move_here, until_undisturbed
+from ._files import ABSENT, WorkspaceError, check_size, checked_text
 from ._nearest import describe_nearest
-from ._root import ABSENT, Root, WorkspaceError, check_size, checked_text
+from ._root import Root
 from ._seen import Seen
 from ._text import checked_codec, decode
 from ._uploads import draft_of, stage
