@@ -1,12 +1,14 @@
 """What is secret stays so when a run is resumed, whatever the worker knows."""
 
 import dataclasses
+from pathlib import Path
 
 import pydantic
 import pytest
 
 from dsh_sched import Resolve, ToolCall, ToolRunContext, Wait, policies, tool
 from dsh_sched.store import MemoryStore
+from durable.durable_kit import store_with
 from loops import open_runtime
 
 pytestmark = pytest.mark.loops
@@ -115,3 +117,19 @@ async def test_a_value_is_resolved_as_a_body_would_return_it():
         (item,) = (await runtime.run_batch(calls, run_id="r")).pending
         returned, resolved = (await runtime.resume("r", {item.id: Resolve(login)})).results
     assert resolved.value == returned.value == {"user": "ann", "token": "**********"}
+
+
+async def test_an_exception_that_version_1_stored_and_had_not_shown_is_masked():
+    """In that record `fetch` has raised, and `check` has raised a `ToolError`, behind a call that waits."""
+    entries = (Path(__file__).parent / "failing-version-1.jsonl").read_bytes().splitlines()
+    assert b"made-up-key" in b"".join(entries)
+    store, log = store_with(entries), []
+    async with open_runtime(store=store, log=log) as runtime:
+        for name in ("ask", "fetch", "check"):
+            runtime.register(tool(lambda: None, name=name, is_concurrency_safe=True))
+        clerk = runtime.agent("clerk")
+        (item,) = (await clerk.resume("r")).pending
+        for _ in range(2):  # The second time, it has ended and is only read.
+            _, fetched, checked = (await clerk.resume("r", {item.id: "allowed-once"})).results
+            assert "an internal error occurred" in fetched.text and checked.text == "Error: no such order"
+            assert "made-up-key" not in repr([fetched, log])

@@ -43,9 +43,10 @@ from typing import Any
 
 import attrs
 
+from ..values.errors import ToolFailure
 from ..values.json import freeze
 from ..values.pending import Pending, PendingKind
-from ..values.results import ToolExecutionResult
+from ..values.results import ToolExecutionFailure, ToolExecutionResult
 from ..values.striking import secrets_in
 from .answers import Resolve, StandingAnswer, answer_from_json
 from .records import check_version, damaged, lines_of
@@ -53,6 +54,7 @@ from .results import Entry, result_from_json, result_of
 
 VERSION = 2
 _PENDING_FIELDS = attrs.fields_dict(Pending).keys()
+_MASKED = ToolFailure("an internal error occurred (its cause is in the run's record)")
 _UNKNOWN = "its body started, and the run stopped before the outcome was stored"
 
 
@@ -210,6 +212,8 @@ class History:
                 self.header = {name: entry[name] for name in ("version", "nonce", "ordered", "stopOnError")}
             case "upgraded":
                 self.header |= {"version": entry["version"], "time": entry["time"]}
+                for past in self.calls.values():
+                    _mask_exception_of_version_1(past)
             case "call":
                 self._add_call(entry)
             case "closed":
@@ -329,6 +333,15 @@ class History:
 def pending_from(fields: dict[str, Any], path: tuple[str, ...], run_id: str) -> Pending:
     known = {name: freeze(value) for name, value in fields.items() if name in _PENDING_FIELDS}
     return Pending(**{**known, "path": path, "run_id": run_id})
+
+
+def _mask_exception_of_version_1(past: CallPast) -> None:
+    """That version stored an exception's own words. Unless they have committed, the model has yet to see them."""
+    if past.ended is not None and past.start is not None and past.committed is None:
+        result = result_of(past.ended)
+        if result.error is not None and result.error.info is None:
+            masked = ToolExecutionFailure(_MASKED, additional_contexts=result.additional_contexts)
+            past.ended = {**past.ended, "result": masked}
 
 
 def _numbers_of(key: str) -> list[int]:
