@@ -14,7 +14,6 @@ from typing import NamedTuple
 from ._glob import GENERATED
 
 _FEW_FOLDERS = 64
-_MAX_FOLDERS = 20_000
 _PAUSE_SECONDS_A_FOLDER = 0.001
 
 
@@ -41,7 +40,7 @@ class ProtectedLinks:
         listings, folders = {"": top}, list(top.folders)
         for folder in folders:
             listings[folder] = self._listing(folder)
-            folders += listings[folder].folders[: max(0, _MAX_FOLDERS - len(folders))]
+            folders += listings[folder].folders
         links = [link for listing in listings.values() for link in listing.links]
         pause = len(folders) * _PAUSE_SECONDS_A_FOLDER if len(folders) > _FEW_FOLDERS else 0
         self._found, self._listings = (time.monotonic() + pause, links), listings
