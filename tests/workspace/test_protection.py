@@ -1,6 +1,7 @@
 """Hidden and read-only paths, and the runtime's own files, by every way to a file."""
 
 import os
+import shutil
 import sys
 import sysconfig
 
@@ -293,6 +294,36 @@ async def test_copytree_reports_the_hidden_files_that_it_left_out(call, root):
     code = "import shutil\nshutil.copytree('app', 'b', ignore=shutil.ignore_patterns('.env*'))"
     assert not (await call("run_code", description="Copy", code=code)).is_error
     assert os.listdir(root / "a") == os.listdir(root / "b") == ["main.py"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "shutil.make_archive('out', 'zip', 'app')",
+        "shutil.make_archive('out', 'gztar', 'app')",
+        "with tarfile.open('out.tar', 'w') as archive: archive.add('app')",
+    ],
+)
+async def test_the_model_is_told_of_the_hidden_files_that_an_archive_lacks(call, code):
+    result = await call("run_code", description="Pack", code=f"import os, shutil, tarfile\n{code}\nos.listdir('app')")
+    assert result.value["logs"] == ["[/workspace/app/.env.local is hidden, and is not in the archive.]"]
+
+
+async def test_a_tar_archive_is_written_and_read_as_a_stream(call, root):
+    code = "import shutil, tarfile\nreturn tarfile.open(shutil.make_archive('out', 'gztar', 'app'), 'r|gz').getnames()"
+    assert (await call("run_code", description="Pack", code=code)).value["result"] == [".", "./main.py"]
+    shutil.unpack_archive(root / "out.tar.gz", root / "out", filter="data")
+    assert (root / "out/main.py").read_bytes() == (root / "app/main.py").read_bytes()
+
+
+@pytest.mark.slow
+async def test_a_protected_link_protects_its_target_in_a_tree_of_any_size(call, make, root):
+    make({"conf/real.txt": "text"})
+    for number in range(20_001):
+        (root / "many" / str(number)).mkdir(parents=True)
+    (root / "many/0/a").mkdir()
+    (root / "many/0/a/.env").symlink_to("../../../conf/real.txt")
+    assert await reads(call, "conf/real.txt") == {"PROTECTED"}
 
 
 async def test_the_store_of_another_runtime_is_protected_under_any_name(root):

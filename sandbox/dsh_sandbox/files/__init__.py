@@ -39,6 +39,7 @@ def prepare(installed_folders: Iterable[str]) -> None:
         folder for folder in installed_folders if is_within(folder, SCRATCH) or is_within(folder, WORKSPACE)
     ]
     after_import("shutil", copying.adapt)
+    after_import("tarfile", copying.adapt_tarfile)
     after_import("sqlite3", databases.adapt)
     after_import("sqlite3.dbapi2", databases.adapt)
     after_import("tempfile", lambda tempfile: setattr(tempfile, "tempdir", SCRATCH))

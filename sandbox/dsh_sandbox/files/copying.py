@@ -1,7 +1,9 @@
 """``shutil``'s copies and moves, with one write for a file. Its own would have an approver asked again and again."""
 
+import functools
 import os
 import posixpath
+from collections.abc import Callable
 from typing import Any
 
 from .tree import TREE
@@ -38,8 +40,7 @@ def adapt(shutil: Any) -> None:
 
     def copy_folder(*, entries: list[Any], src: Any, dst: Any, ignore: Any, **options: Any) -> Any:
         """A hidden file is in no listing. It is reported as ``copytree`` reports any file that it could not copy."""
-        listed = {entry.name for entry in entries}
-        hidden = [name for name in TREE.workspace.protected_in(TREE.absolute(src)) if name not in listed]
+        hidden = TREE.workspace.hidden_in(TREE.absolute(src), {entry.name for entry in entries})
         ignored = ignore(os.fspath(src), hidden) if ignore and hidden else ()
         errors = [
             (posixpath.join(src, name), posixpath.join(dst, name), "It is hidden, and was left out")
@@ -57,6 +58,27 @@ def adapt(shutil: Any) -> None:
     defaults = shutil.copytree.__defaults__
     shutil.copytree.__defaults__ = tuple(copy2 if default is shutil.copy2 else default for default in defaults)
     vars(shutil).update(copyfile=copyfile, copy=copy, copy2=copy2, copystat=copystat, move=move, _copytree=copy_folder)
+    shutil.make_archive = _archiving(shutil.make_archive)
+
+
+def adapt_tarfile(tarfile: Any) -> None:
+    tarfile.TarFile.add = _archiving(tarfile.TarFile.add)
+    # A stream, such as ``make_archive`` writes, would use ``os.read`` and ``os.write``, which here are the link's.
+    tarfile._LowLevelFile = lambda name, mode: open(name, f"{mode}b")  # noqa: SIM115
+
+
+def _archiving(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An archive would pass for the whole of a folder, so the model is told what the listings leave out."""
+
+    @functools.wraps(function)
+    def archive(*args: Any, **options: Any) -> Any:
+        before, TREE.workspace.is_archiving = TREE.workspace.is_archiving, True
+        try:
+            return function(*args, **options)
+        finally:
+            TREE.workspace.is_archiving = before
+
+    return archive
 
 
 def _inside(target: Any, source: Any) -> Any:

@@ -10,7 +10,7 @@ import errno
 import hashlib
 import os
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from .drafts import PART_BYTES, WHOLE_BYTES, first_part
@@ -131,10 +131,10 @@ class StoredFiles(Place):
             self._shared[f"{path}/{name}"] = info
         return found
 
-    def protected_in(self, folder: str) -> list[str]:
-        """The hidden and read-only names in a folder that has just been listed."""
+    def hidden_in(self, folder: str, listed: Container[str]) -> list[str]:
+        """The hidden names in a folder that has just been listed."""
         paths = (f"{WORKSPACE}/{name}" for name in self._protected)
-        return [posixpath.basename(path) for path in paths if posixpath.dirname(path) == folder]
+        return [name for above, name in map(posixpath.split, paths) if above == folder and name not in listed]
 
     def check_movable(self, folder: str) -> None:
         for name in self._protected:

@@ -31,6 +31,7 @@ class Workspace(StoredFiles):
         self.drafts: list[Draft] = []
         self.failed_stores: list[OSError] = []
         self.is_collecting = False
+        self.is_archiving = False
         self.library_calls = LibraryCalls(self._release)
 
     def reset(self) -> None:
@@ -48,7 +49,10 @@ class Workspace(StoredFiles):
     def entries(self, path: str) -> dict[str, Info]:
         self._store_removals_in(path)
         unstored = [draft.path for draft in self._drafts_in(path)]
-        return super().entries(path) | {posixpath.basename(each): self.info(each) for each in unstored}
+        found = super().entries(path)
+        for name in self.hidden_in(path, found) if self.is_archiving else ():
+            self.tell(f"[{path}/{name} is hidden, and is not in the archive.]\n")
+        return found | {posixpath.basename(each): self.info(each) for each in unstored}
 
     def look(self, path: str) -> tuple[Content, Info]:
         self._store_drafts_at(path)
